@@ -1,0 +1,20 @@
+//! Benchmarks, one module each. `cargo xtask bench NAME` builds and runs them.
+//!
+//! Every figure is a ratio to a peer that is measured in the same run.
+
+mod corpus;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+enum Benchmark {
+    /// Record corpora into the cache, and print where they are
+    Corpus(corpus::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Benchmark::parse() {
+        Benchmark::Corpus(args) => corpus::run(&args),
+    }
+}

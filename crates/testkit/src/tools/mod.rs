@@ -1,0 +1,79 @@
+//! Finds programs, or installs them into the [cache](crate::cache).
+//!
+//! Each is looked for in the cache, then on the system, and is then installed from conda-forge or, for
+//! root, with apt. Failing that, the error says what to install.
+
+mod install;
+mod postgres;
+mod regress;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::process::Command;
+
+pub use postgres::Postgres;
+pub use regress::regression_suite;
+
+use install::{Slot, apt, conda, on_path, run};
+
+/// A tool that is not there and could not be installed.
+pub struct Missing {
+    tool: String,
+    attempts: Vec<String>,
+    remedy: String,
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} is not installed", self.tool)?;
+        for attempt in &self.attempts {
+            writeln!(f, "  {attempt}")?;
+        }
+        write!(f, "  hint: {}", self.remedy)
+    }
+}
+
+impl fmt::Debug for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Missing {}
+
+/// The `minio` server.
+pub fn minio() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("minio", "install micromamba, or put MinIO's server `minio` on PATH");
+    slot.obtain(|| slot.program("bin/minio"), &[&|dir| conda(dir, "minio-server")])
+}
+
+/// Azurite's blob server, which runs on the `node` of PATH.
+pub fn azurite() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("azurite", "install Node.js and npm, or run `npm install --global azurite`");
+    let npm = ["install", "--no-audit", "--no-fund", "--ignore-scripts", "azurite@3", "--prefix"];
+    slot.obtain(
+        || slot.program("node_modules/.bin/azurite-blob"),
+        &[&|dir| run(Command::new("npm").args(npm).arg(dir))],
+    )
+}
+
+/// pgBackRest, a peer in benchmarks.
+pub fn pgbackrest() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("pgbackrest", "install your system's package `pgbackrest`");
+    slot.obtain(|| slot.program("bin/pgbackrest"), &[&|_| apt(&["pgbackrest"])])
+}
+
+/// The binary of wal-rus, a peer in benchmarks. Building it takes minutes.
+pub fn walrus() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("wal-rus", "run `cargo install wal-rus`");
+    slot.obtain(
+        || slot.program("bin/walrus"),
+        &[&|dir| run(Command::new("cargo").args(["install", "wal-rus", "--root"]).arg(dir).current_dir("/"))],
+    )
+}
+
+/// A program of the system, which apt has in `package`.
+pub fn system_program(program: &str, package: &str) -> Result<PathBuf, Missing> {
+    let slot = Slot::new(program, &format!("install your system's package `{package}`"));
+    slot.obtain(|| on_path(program), &[&|_| apt(&[package])])
+}

@@ -1,0 +1,26 @@
+//! The workloads that tests and benchmarks record.
+//!
+//! To add one, write a psql script (see [`Workload::script`]) or a Rust file beside this one, and list it
+//! in [`ALL`]. Benchmark figures stay comparable only while the existing ones keep their SQL and sizes.
+
+mod dropdb;
+mod narrow;
+mod pgbench;
+mod regress;
+mod shop;
+
+pub use dropdb::DROPDB;
+pub use narrow::NARROW;
+pub use pgbench::PGBENCH;
+pub use regress::REGRESS;
+pub use shop::SHOP;
+
+use crate::Workload;
+
+pub const BULK: Workload = Workload::script("bulk", &[include_str!("bulk.sql")]);
+
+pub const ALL: &[Workload] = &[BULK, DROPDB, NARROW, PGBENCH, REGRESS, SHOP];
+
+pub fn named(name: &str) -> Option<&'static Workload> {
+    ALL.iter().find(|workload| workload.name == name)
+}

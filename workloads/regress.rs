@@ -1,0 +1,31 @@
+use std::path::Path;
+
+use crate::{Recording, Run, Workload, tools};
+
+/// PostgreSQL's own regression suite, which writes nearly every kind of record there is. It has one size.
+pub const REGRESS: Workload = Workload {
+    name: "regress",
+    sources: &[include_str!("regress.rs")],
+    prepare: |run| run.script("alter system set allow_in_place_tablespaces = on; select pg_reload_conf()"),
+    load,
+};
+
+fn load(run: &mut Recording) {
+    let suite = tools::regression_suite(run.postgres().major()).unwrap_or_else(|missing| panic!("{missing}"));
+    let pgxs = run.postgres().config("--pgxs");
+    let mut pg_regress = crate::command(Path::new(&pgxs).with_file_name("../test/regress/pg_regress"));
+    pg_regress.envs(run.client_env()).arg("--max-connections=4");
+    for (option, path) in [
+        ("--bindir", run.postgres().bindir()),
+        ("--host", run.dir()),
+        ("--inputdir", &suite),
+        ("--outputdir", &run.dir().join("regress")),
+        ("--schedule", &suite.join("parallel_schedule")),
+    ] {
+        pg_regress.arg(option).arg(path);
+    }
+    // Only the WAL matters. Some tests fail, for want of the suite's C library or because the suite is
+    // another major's, and that is status 1. A suite that could not run gives 2.
+    let outcome = pg_regress.outcome();
+    assert!(matches!(outcome.status.code(), Some(0 | 1)), "{outcome}");
+}
