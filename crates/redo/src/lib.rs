@@ -1,0 +1,3 @@
+//! Replays WAL onto a base backup.
+
+mod page;

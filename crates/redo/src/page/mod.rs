@@ -1,0 +1,1 @@
+//! What records do to single pages.
