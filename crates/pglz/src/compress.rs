@@ -1,19 +1,21 @@
 //! Compression.
 
-use crate::format::{GROUP_ITEMS, MAX_MATCH, MAX_OFFSET, MIN_MATCH, Match};
+use std::hint::select_unpredictable;
+
+use crate::format::{GROUP_ITEMS, MIN_MATCH, Match};
+use crate::history::{BATCH, History, Position, START, Schedule};
+use crate::kernel::{self, Job, Kernel};
 use crate::{Signedness, Strategy};
 
-const WINDOW: usize = 4096;
-const MAX_BUCKETS: usize = 8192;
-const NONE: u32 = u32::MAX;
-
-/// Compresses exactly as PostgreSQL does. Make one and reuse it: only making it allocates.
-#[derive(Clone)]
+/// Compresses exactly as PostgreSQL does.
+///
+/// Make one and reuse it: making it allocates about 210 kB, and using it allocates nothing. No call has any effect
+/// on the output of the next.
 pub struct Compressor {
     strategy: Strategy,
     signedness: Signedness,
-    newest: Vec<u32>,
-    older: Vec<u32>,
+    schedule: Schedule,
+    history: History,
 }
 
 impl Default for Compressor {
@@ -34,7 +36,7 @@ impl std::fmt::Debug for Compressor {
 impl Compressor {
     /// A compressor that imitates a server of the given `signedness`.
     pub fn new(strategy: Strategy, signedness: Signedness) -> Self {
-        Self { strategy, signedness, newest: vec![NONE; MAX_BUCKETS], older: vec![NONE; WINDOW] }
+        Self { strategy, signedness, schedule: Schedule::new(strategy), history: History::new() }
     }
 
     /// Compresses `input` into the start of `out`, and returns the compressed length.
@@ -43,66 +45,135 @@ impl Compressor {
     /// long as `input` is always enough. The rest of `out` is left with unspecified bytes.
     #[must_use]
     pub fn compress(&mut self, input: &[u8], out: &mut [u8]) -> Option<usize> {
-        let room = self.strategy.output_limit(input.len()).checked_sub(1)?.min(out.len());
-        let out = &mut out[..room];
-        let buckets = (input.len().min(1024) + 1).next_power_of_two().clamp(128, 2048) * 4;
-        self.newest[..buckets].fill(NONE);
-        let signedness = self.signedness;
-        let bucket = |at: usize| {
-            let hash = match input[at..].first_chunk::<4>() {
-                Some(bytes) => bytes.iter().fold(0, |hash, &byte| hash << 2 ^ signedness.widen(byte)),
-                None => signedness.widen(input[at]),
-            };
-            usize::from(hash) & (buckets - 1)
-        };
-        let (mut at, mut written, mut control, mut items, mut matched) = (0, 0, 0, 0, false);
-        while at < input.len() {
-            if !matched && written >= self.strategy.first_match_by() {
+        kernel::run(Compress { compressor: self, input, out })
+    }
+}
+
+pub(crate) struct Compress<'a> {
+    pub compressor: &'a mut Compressor,
+    pub input: &'a [u8],
+    pub out: &'a mut [u8],
+}
+
+impl Job for Compress<'_> {
+    type Output = Option<usize>;
+
+    #[inline(always)]
+    fn run(self, kernel: impl Kernel) -> Option<usize> {
+        let Compressor { strategy, signedness, schedule, history } = self.compressor;
+        let room = strategy.output_limit(self.input.len()).checked_sub(1)?.min(self.out.len());
+        let out = &mut self.out[..room];
+        let mut buffer = [0; STAGE + SLACK];
+        let mut stage = Stage::new(&mut buffer);
+        let mut give_up_at = START + strategy.first_match_by();
+        let (mut rest, mut at, mut written) = (self.input, START, 0);
+        history.reset(rest.len());
+        while !rest.is_empty() {
+            let batch = history.advance(at, rest, *signedness);
+            let end = batch.start + rest.len();
+            at = batch.start;
+            while at < batch.end {
+                let (bytes, count) = history.unmatched(kernel, at as Position);
+                let count = count.min(batch.end - at);
+                stage.push_literals(bytes, count);
+                at += count;
+                if count == GROUP_ITEMS || at == batch.end {
+                    continue;
+                }
+                if at >= give_up_at {
+                    return None;
+                }
+                let found = history.search(kernel, at as Position, end - at, schedule);
+                if found.len >= MIN_MATCH {
+                    stage.push_match(found);
+                    give_up_at = usize::MAX;
+                    at += found.len;
+                } else {
+                    stage.push_literal(history.byte(at as Position));
+                    at += 1;
+                }
+            }
+            if at >= give_up_at {
                 return None;
             }
-            if items % GROUP_ITEMS == 0 {
-                control = written;
-                *out.get_mut(control)? = 0;
-                written += 1;
-            }
-            let best = self.search(input, at, self.newest[bucket(at)]);
-            let mut len = 1;
-            if best.len >= MIN_MATCH {
-                let (tag, size) = best.to_tag();
-                out.get_mut(written..written + size)?.copy_from_slice(&tag[..size]);
-                out[control] |= 1 << (items % GROUP_ITEMS);
-                written += size;
-                len = best.len;
-                matched = true;
-            } else {
-                *out.get_mut(written)? = input[at];
-                written += 1;
-            }
-            for at in at..at + len {
-                self.older[at % WINDOW] = std::mem::replace(&mut self.newest[bucket(at)], at as u32);
-            }
-            at += len;
-            items += 1;
+            rest = &rest[at - batch.start..];
+            written += stage.drain(&mut out[written..], rest.is_empty())?;
         }
         Some(written)
     }
+}
 
-    fn search(&self, input: &[u8], at: usize, mut candidate: u32) -> Match {
-        let wanted = &input[at..input.len().min(at + MAX_MATCH)];
-        let mut best = Match::default();
-        let mut good = Strategy::GOOD_MATCH;
-        while candidate != NONE && at - candidate as usize <= MAX_OFFSET {
-            let from = candidate as usize;
-            let len = wanted.iter().zip(&input[from..]).take_while(|(a, b)| a == b).count();
-            if len > best.len {
-                best = Match { offset: at - from, len };
-            }
-            if best.len >= good {
-                break;
-            }
-            good = self.strategy.lower(good);
-            candidate = self.older[from % WINDOW];
-        }
-        best
+/// More than one batch can yield.
+const STAGE: usize = 2 * BATCH;
+const SLACK: usize = 32;
+
+/// Collects one batch of output, where writes may overshoot and need no check for room.
+///
+/// A group is always open: the next control byte is set aside as soon as a group is full.
+struct Stage<'a> {
+    bytes: &'a mut [u8; STAGE + SLACK],
+    len: usize,
+    control_at: usize,
+    /// Items in the open group.
+    items: usize,
+}
+
+impl<'a> Stage<'a> {
+    fn new(bytes: &'a mut [u8; STAGE + SLACK]) -> Self {
+        bytes[0] = 0;
+        Self { bytes, len: 1, control_at: 0, items: 0 }
+    }
+
+    #[inline(always)]
+    fn write<const N: usize>(&mut self, at: usize, bytes: &[u8; N]) {
+        self.bytes[at % STAGE..][..N].copy_from_slice(bytes);
+    }
+
+    /// Counts `items` more items. If that fills the group, the next one starts at `next_group`.
+    #[inline(always)]
+    fn count(&mut self, items: usize, next_group: usize) {
+        let full = self.items + items >= GROUP_ITEMS;
+        self.write(next_group, &[0]);
+        self.control_at = select_unpredictable(full, next_group, self.control_at);
+        self.len += usize::from(full);
+        self.items = (self.items + items) % GROUP_ITEMS;
+    }
+
+    /// Appends the first `count` of `bytes`, at most a group's worth.
+    #[inline(always)]
+    fn push_literals(&mut self, bytes: &[u8; 2 * GROUP_ITEMS], count: usize) {
+        let free = GROUP_ITEMS - self.items % GROUP_ITEMS;
+        let next_group = self.len + free;
+        self.write(self.len, bytes);
+        self.bytes[next_group % STAGE + 1..][..GROUP_ITEMS].copy_from_slice(&bytes[free..][..GROUP_ITEMS]);
+        self.len += count;
+        self.count(count, next_group);
+    }
+
+    #[inline(always)]
+    fn push_literal(&mut self, byte: u8) {
+        self.write(self.len, &[byte]);
+        self.len += 1;
+        self.count(1, self.len);
+    }
+
+    #[inline(always)]
+    fn push_match(&mut self, found: Match) {
+        let (tag, size) = found.to_tag();
+        self.bytes[self.control_at % STAGE] |= 1 << self.items;
+        self.write(self.len, &tag);
+        self.len += size;
+        self.count(1, self.len);
+    }
+
+    /// Moves the full groups, and at the `last` also the open one, to `out`. Returns their length if they fit.
+    #[inline(always)]
+    fn drain(&mut self, out: &mut [u8], last: bool) -> Option<usize> {
+        let len = if last && self.items > 0 { self.len } else { self.control_at };
+        out.get_mut(..len)?.copy_from_slice(&self.bytes[..len]);
+        self.bytes.copy_within(self.control_at..self.control_at + SLACK, 0);
+        self.len -= self.control_at;
+        self.control_at = 0;
+        Some(len)
     }
 }

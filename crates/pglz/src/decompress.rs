@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::format::{GROUP_ITEMS, LONG_MATCH, Match};
+use crate::kernel::{self, Chunk, Job, Kernel, WIDTH};
 
 /// Why input could not be decompressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ impl std::error::Error for Error {}
 /// Fails on exactly the input that PostgreSQL calls corrupt, and leaves unspecified bytes in `out`. The format
 /// has no checksum, so damage can also yield wrong bytes and no error.
 pub fn decompress(input: &[u8], out: &mut [u8]) -> Result<(), Error> {
-    let end = finish(input, out, Progress::default())?;
+    let end = kernel::run(Decompress { input, out })?;
     if end.written < out.len() {
         Err(Error::Truncated)
     } else if end.read < input.len() {
@@ -55,7 +56,7 @@ pub fn decompress(input: &[u8], out: &mut [u8]) -> Result<(), Error> {
 ///
 /// Fails if a match that is needed is cut short or has a bad offset.
 pub fn decompress_prefix(input: &[u8], out: &mut [u8]) -> Result<usize, Error> {
-    Ok(finish(input, out, Progress::default())?.written)
+    Ok(kernel::run(Decompress { input, out })?.written)
 }
 
 /// How much of a stream is always enough for [`decompress_prefix`] to produce `prefix_len` bytes.
@@ -65,13 +66,99 @@ pub const fn max_prefix_input(prefix_len: usize) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Progress {
-    read: usize,
-    written: usize,
+pub(crate) struct Progress {
+    pub read: usize,
+    pub written: usize,
+}
+
+pub(crate) struct Decompress<'a> {
+    pub input: &'a [u8],
+    pub out: &'a mut [u8],
+}
+
+impl Job for Decompress<'_> {
+    type Output = Result<Progress, Error>;
+
+    #[inline(always)]
+    fn run(self, kernel: impl Kernel) -> Self::Output {
+        let mut progress = Progress::default();
+        while let Some(next) = whole_group(kernel, self.input, self.out, progress) {
+            progress = next;
+        }
+        finish(self.input, self.out, progress)
+    }
+}
+
+/// Decodes one group with copies of a fixed size, whose excess the next item overwrites.
+///
+/// Returns `None` near the end of either buffer and at any damage. [`finish`] then does the group over.
+#[inline(always)]
+fn whole_group(kernel: impl Kernel, input: &[u8], out: &mut [u8], from: Progress) -> Option<Progress> {
+    // A group takes at most 25 bytes. The rest lets an index that is reduced modulo 32 go without a check.
+    let group: &[u8; 32 + GROUP_ITEMS] = input.get(from.read..)?.first_chunk()?;
+    let mut control = u32::from(group[0]) | 1 << GROUP_ITEMS;
+    let (mut read, mut written) = (1, from.written);
+    loop {
+        let literals = control.trailing_zeros() as usize;
+        out.get_mut(written..written + GROUP_ITEMS)?.copy_from_slice(&group[read % 32..][..GROUP_ITEMS]);
+        read += literals;
+        written += literals;
+        control >>= literals + 1;
+        if control == 0 {
+            return Some(Progress { read: from.read + read, written });
+        }
+
+        let tag = &group[read % 32..];
+        let Match { offset, mut len } = Match::from_tag([tag[0], tag[1]]);
+        let long = len == LONG_MATCH;
+        len += std::hint::select_unpredictable(long, usize::from(tag[2]), 0);
+        read += 2 + usize::from(long);
+        if offset.wrapping_sub(1) >= written || written + len + WIDTH > out.len() {
+            return None;
+        }
+        if len <= offset.min(WIDTH) {
+            out.copy_within(written - offset..written - offset + WIDTH, written);
+        } else {
+            copy_long(kernel, &mut out[written - offset..written + len + WIDTH], offset, len);
+        }
+        written += len;
+    }
+}
+
+/// Extends the first `offset` bytes of `span` by `len`, and spoils up to [`WIDTH`] more.
+#[inline(always)]
+fn copy_long(kernel: impl Kernel, span: &mut [u8], offset: usize, len: usize) {
+    /// For each period, its greatest multiple that fits in a chunk.
+    const STRIDES: [u8; WIDTH] = {
+        let mut strides = [0; WIDTH];
+        let mut period = 1;
+        while period < WIDTH {
+            strides[period] = (WIDTH / period * period) as u8;
+            period += 1;
+        }
+        strides
+    };
+    let mut done = 0;
+    if offset < WIDTH {
+        let first: &Chunk = span.first_chunk().expect("the span has slack");
+        let chunk = match first.first_chunk() {
+            Some(pattern) if offset <= pattern.len() => kernel.repeat(pattern, offset),
+            _ => *first,
+        };
+        while done < len {
+            span[offset + done..][..WIDTH].copy_from_slice(&chunk);
+            done += usize::from(STRIDES[offset]);
+        }
+    } else {
+        while done < len {
+            span.copy_within(done..done + WIDTH, offset + done);
+            done += WIDTH;
+        }
+    }
 }
 
 /// Decodes item by item, from the start of a group until either side runs out.
-fn finish(input: &[u8], out: &mut [u8], from: Progress) -> Result<Progress, Error> {
+pub(crate) fn finish(input: &[u8], out: &mut [u8], from: Progress) -> Result<Progress, Error> {
     let Progress { mut read, mut written } = from;
     while read < input.len() && written < out.len() {
         let control = input[read];

@@ -31,11 +31,12 @@ impl Strategy {
         }
     }
 
-    /// The compressor gives up once it has written this many bytes and no match.
+    /// The compressor gives up unless a match starts within this many bytes of input.
     pub(crate) fn first_match_by(self) -> usize {
         match self {
-            Self::Default => 1024,
-            Self::Always => usize::MAX,
+            // As literals, with their 114 control bytes, these make a kilobyte.
+            Self::Default => 910,
+            Self::Always => usize::MAX / 2,
         }
     }
 
