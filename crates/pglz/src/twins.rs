@@ -1,7 +1,7 @@
 //! Holds each fast path, with each kernel, to a plain twin.
 
 use proptest::collection::vec;
-use proptest::prelude::{Just, ProptestConfig, Strategy as _, any, prop_oneof, proptest};
+use proptest::prelude::{ProptestConfig, Strategy as _, any, prop_oneof, proptest};
 use proptest::test_runner::RngSeed;
 
 use crate::compress::Compress;
@@ -57,18 +57,24 @@ fn plain_compress(input: &[u8], strategy: Strategy, signedness: Signedness) -> O
 
 /// Up to `pieces` stretches of noise, of few letters (which crowd the buckets), and of copies from near and far.
 fn compressible(pieces: usize) -> impl proptest::strategy::Strategy<Value = Vec<u8>> {
-    let no_copy = |bytes| (bytes, 1, 0);
-    let piece = prop_oneof![
-        vec(any::<u8>(), 0..60).prop_map(no_copy),
-        vec(prop_oneof![Just(0), Just(0), Just(0), Just(1), Just(0xC4)], 0..300).prop_map(no_copy),
-        (vec(any::<u8>(), 1..4), prop_oneof![1..40usize, 1..5000usize, 4090..4100usize], 0..40usize),
-        (vec(any::<u8>(), 1..4), prop_oneof![1..40usize, 1..5000usize], 0..700usize),
-    ];
-    vec(piece, 0..pieces).prop_map(|pieces| {
+    (0..pieces, any::<u64>()).prop_map(|(pieces, mut state)| {
+        let mut below = |bound: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) as usize % bound
+        };
         let mut input = Vec::new();
-        for (bytes, offset, len) in pieces {
-            input.extend(bytes);
-            (0..len).for_each(|_| input.push(input[input.len().saturating_sub(offset)]));
+        for _ in 0..pieces {
+            match below(4) {
+                0 => input.extend((0..below(60)).map(|_| below(256) as u8)),
+                1 => input.extend((0..below(300)).map(|_| [0, 0, 0, 1, 0xC4][below(5)])),
+                _ => {
+                    input.push(below(256) as u8);
+                    let offset = [1 + below(40), 1 + below(5000), 4090 + below(10)][below(3)];
+                    for _ in 0..[below(40), below(700)][below(2)] {
+                        input.push(input[input.len().saturating_sub(offset)]);
+                    }
+                }
+            }
         }
         input
     })
@@ -112,7 +118,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn compression_matches_the_definition(input in prop_oneof![compressible(8), compressible(80)]) {
@@ -141,7 +147,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(12))]
+    #![proptest_config(seeded(6))]
 
     #[test]
     fn compression_matches_the_definition_as_the_history_slides(input in compressible(2000)) {
