@@ -31,6 +31,7 @@ mod reader;
 mod record;
 mod segment;
 pub mod typed;
+pub mod write;
 
 pub use crc::{Crc32c, crc32c};
 pub use history::{History, HistoryError};
