@@ -1,0 +1,195 @@
+//! The heap's two resource managers.
+
+mod insert;
+mod modify;
+mod prune;
+mod tuple;
+
+use pgreel_wal::Major;
+
+use super::pass::{Mode, Pass, Redo, Stamp, no_data};
+use super::reader::{U32, U64, known_flags, layouts};
+use super::slotted::{Header, Page};
+use super::visibility::{self, BOTH_BITS};
+use super::{Effect, PAGE_SIZE, Unsupported};
+
+const INSERT: u8 = 0x00;
+const DELETE: u8 = 0x10;
+const UPDATE: u8 = 0x20;
+const TRUNCATE: u8 = 0x30;
+const HOT_UPDATE: u8 = 0x40;
+const CONFIRM: u8 = 0x50;
+const LOCK: u8 = 0x60;
+const INPLACE: u8 = 0x70;
+/// Added to a kind whose new tuples start a fresh page.
+const INIT_PAGE: u8 = 0x80;
+const INSERT_INIT: u8 = INSERT | INIT_PAGE;
+const UPDATE_INIT: u8 = UPDATE | INIT_PAGE;
+
+pub(super) const KINDS: &[u8] =
+    &[INSERT, DELETE, UPDATE, TRUNCATE, HOT_UPDATE, CONFIRM, LOCK, INPLACE, INSERT_INIT, UPDATE_INIT];
+
+const REWRITE: u8 = 0x00;
+// From 17 on these three share one layout, and only tell who pruned.
+const PRUNE: u8 = 0x10;
+const VACUUM: u8 = 0x20;
+const FREEZE: u8 = 0x30;
+const VISIBLE: u8 = 0x40;
+const MULTI_INSERT: u8 = 0x50;
+const LOCK_UPDATED: u8 = 0x60;
+const NEW_CID: u8 = 0x70;
+const MULTI_INSERT_INIT: u8 = MULTI_INSERT | INIT_PAGE;
+
+pub(super) const KINDS2: &[u8] =
+    &[REWRITE, PRUNE, VACUUM, FREEZE, VISIBLE, MULTI_INSERT, LOCK_UPDATED, NEW_CID, MULTI_INSERT_INIT];
+
+/// The most line pointers that a heap page may have.
+const MAX_TUPLES: u16 = 291;
+
+#[inline]
+pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    match redo.kind() {
+        INSERT | INSERT_INIT => insert::insert(redo),
+        UPDATE | UPDATE_INIT | HOT_UPDATE => insert::update(redo),
+        DELETE => modify::delete(redo),
+        LOCK => modify::lock(redo, modify::Version::Current),
+        CONFIRM => modify::confirm(redo),
+        INPLACE => modify::inplace(redo),
+        TRUNCATE => truncate(redo),
+        _ => Err(Unsupported::Kind),
+    }
+}
+
+pub(super) fn redo2<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    match redo.kind() {
+        PRUNE | VACUUM | FREEZE if redo.major >= Major::V17 => prune::prune_and_freeze(redo),
+        PRUNE => prune::prune(redo),
+        VACUUM => prune::vacuum(redo),
+        FREEZE if redo.major == Major::V15 => prune::freeze_tuples(redo),
+        FREEZE => prune::freeze_by_plan(redo),
+        VISIBLE => visible(redo),
+        MULTI_INSERT | MULTI_INSERT_INIT => insert::multi_insert(redo),
+        LOCK_UPDATED => modify::lock(redo, modify::Version::Successor),
+        // Only logical decoding reads this.
+        NEW_CID => redo.main::<[u8; 34]>().map(drop),
+        REWRITE => rewrite(redo),
+        _ => Err(Unsupported::Kind),
+    }
+}
+
+pub(super) fn free_space(page: &Page) -> Option<usize> {
+    let bounds = page.bounds().ok().filter(|bounds| bounds.special == PAGE_SIZE)?;
+    let has_pointer = page.item_count() < MAX_TUPLES
+        || page.header.flags & Header::HAS_FREE_POINTERS != 0
+            && page.pointers().iter().any(|pointer| !pointer.is_used());
+    Some(if has_pointer { (bounds.upper - bounds.lower).saturating_sub(4) } else { 0 })
+}
+
+/// Clears visibility bits for the heap page that is block 0.
+///
+/// Newer minors of 17 and 18 reference the map page as block 1. All others leave it implied.
+fn clear_visibility<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, bits: u8) -> Result<(), Unsupported> {
+    if redo.major >= Major::V17 && redo.has(1) {
+        clear_on_map_page(redo, 1, &[redo.number(0)?], bits)
+    } else {
+        redo.clear_visibility(0, bits)
+    }
+}
+
+fn clear_on_map_page<'a>(
+    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+    id: u8,
+    heap_blocks: &[u32],
+    bits: u8,
+) -> Result<(), Unsupported> {
+    heap_blocks.iter().try_for_each(|&block| redo.check_map_covers(id, block))?;
+    redo.block(id, Mode::Edit, no_data, |page, ()| {
+        let mut changed = false;
+        for &block in heap_blocks {
+            changed |= visibility::clear(page.bytes_mut(), block, bits);
+        }
+        Ok(Stamp::when(changed))
+    })
+}
+
+layouts! {
+    struct Visible { _conflict_horizon: U32, flags: u8 }
+
+    struct Truncate { _database: U32, relations: U32, _flags: [u8; 4] }
+
+    struct Rewrite {
+        mapped_xid: U32,
+        database: U32,
+        relation: U32,
+        _pad: [u8; 4],
+        offset: U64,
+        mappings: U32,
+        _pad2: [u8; 4],
+        start_lsn: U64,
+    }
+}
+
+/// Block 0 is the map page and block 1 the heap page.
+fn visible<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    const CATALOG_RELATION: u8 = 0x04;
+    let known = if redo.major >= Major::V16 { BOTH_BITS | CATALOG_RELATION } else { BOTH_BITS };
+    let bits = known_flags(redo.main::<Visible>()?.flags, known)? & BOTH_BITS;
+    let heap_block = redo.number(1)?;
+    redo.check_map_covers(0, heap_block)?;
+    redo.block(1, Mode::Edit, no_data, |page, ()| {
+        page.header.set_flag(Header::ALL_VISIBLE, true);
+        Ok(Stamp::IfHintBitsLogged)
+    })?;
+    redo.block(0, Mode::EditOrEmpty, no_data, |page, ()| {
+        Ok(Stamp::when(visibility::set(page.bytes_mut(), heap_block, bits)))
+    })
+}
+
+/// Only logical decoding reads this. The files are replaced through storage and commit records.
+fn truncate<'a>(redo: &Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    let (truncate, mut rest) = redo.main_and_rest::<Truncate>()?;
+    rest.array::<U32>(truncate.relations.get() as usize)?;
+    rest.finish()
+}
+
+/// Part of a file that maps the old places of a rewritten catalog's tuples to the new, for logical decoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LogicalRewrite<'a> {
+    database: u32,
+    relation: u32,
+    start_lsn: u64,
+    mapped_xid: u32,
+    xid: u32,
+    /// The file is created if need be and its length set to this. Then `data` is appended.
+    pub(crate) offset: u64,
+    pub(crate) data: &'a [u8],
+}
+
+impl LogicalRewrite<'_> {
+    /// The file's name in `pg_logical/mappings`.
+    pub(crate) fn file_name(&self) -> String {
+        let Self { database, relation, start_lsn, mapped_xid, xid, .. } = *self;
+        format!(
+            "map-{database:x}-{relation:x}-{:X}_{:X}-{mapped_xid:x}-{xid:x}",
+            start_lsn >> 32,
+            start_lsn as u32
+        )
+    }
+}
+
+fn rewrite<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    const MAPPING_SIZE: usize = 36;
+    let (rewrite, mut rest) = redo.main_and_rest::<Rewrite>()?;
+    let data = rest.bytes(rewrite.mappings.get() as usize * MAPPING_SIZE)?;
+    rest.finish()?;
+    redo.report(Effect::LogicalRewrite(LogicalRewrite {
+        database: rewrite.database.get(),
+        relation: rewrite.relation.get(),
+        start_lsn: rewrite.start_lsn.get(),
+        mapped_xid: rewrite.mapped_xid.get(),
+        xid: redo.xid(),
+        offset: rewrite.offset.get(),
+        data,
+    }));
+    Ok(())
+}
