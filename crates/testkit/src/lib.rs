@@ -2,6 +2,7 @@
 //!
 //! [`tools`] finds or installs a [`Postgres`]. A [`Cluster`] is a throwaway server of that version, and
 //! [`Pgreel`] runs the binary under test. A [`Corpus`] is a base backup with the WAL of a [`Workload`].
+//! [`Minio`] and [`Azurite`] are object stores on loopback, and a [`FaultyProxy`] makes the first misbehave.
 //!
 //! ```no_run
 //! use pgreel_testkit::{Cluster, majors};
@@ -38,6 +39,7 @@ mod files;
 mod majors;
 mod pgreel;
 pub mod process;
+mod store;
 pub mod tools;
 mod user;
 mod wait;
@@ -52,6 +54,7 @@ pub use corpus::{Corpus, Options};
 pub use files::{copy_tree, file_names, is_segment_name, tree_size};
 pub use majors::{MAJORS, in_ci, majors, newest, requested_majors, with_major};
 pub use pgreel::Pgreel;
+pub use store::{Azurite, Fault, FaultyProxy, Minio, Request};
 pub use tempfile::TempDir;
 pub use tools::Postgres;
 pub use user::drop_root;

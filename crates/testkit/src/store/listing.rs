@@ -1,0 +1,45 @@
+//! Shortens a page of an S3 listing.
+//!
+//! The request cannot be given a `max-keys`, because its query is signed. So the reply is cut instead, and
+//! given the token with which MinIO continues after a name: that name in Base64.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+/// The page with only its first `limit` objects and prefixes, or `None` if it has no more than that.
+pub(super) fn shorten(page: &str, limit: usize) -> Option<String> {
+    let mut page = page.to_owned();
+    let mut entries = Vec::new();
+    for (tag, name_tag) in [("Contents", "Key"), ("CommonPrefixes", "Prefix")] {
+        while let Some(entry) = cut_element(&mut page, tag) {
+            entries.push((cut_element(&mut entry.clone(), name_tag)?, format!("<{tag}>{entry}</{tag}>")));
+        }
+    }
+    let limit = limit.max(1);
+    if entries.len() <= limit {
+        return None;
+    }
+    entries.sort();
+    entries.truncate(limit);
+    for tag in ["IsTruncated", "KeyCount", "NextContinuationToken"] {
+        cut_element(&mut page, tag);
+    }
+    let token = BASE64_STANDARD.encode(&entries.last()?.0);
+    let mut kept = format!(
+        "<IsTruncated>true</IsTruncated><KeyCount>{limit}</KeyCount>\
+         <NextContinuationToken>{token}</NextContinuationToken>"
+    );
+    // Clients expect the elements of one kind to be next to each other.
+    entries.sort_by_key(|(_, element)| element.starts_with("<CommonPrefixes>"));
+    kept.extend(entries.into_iter().map(|(_, element)| element));
+    page.insert_str(page.find("</ListBucketResult>")?, &kept);
+    Some(page)
+}
+
+/// Removes the first element `tag` from `xml`, and returns what was inside.
+fn cut_element(xml: &mut String, tag: &str) -> Option<String> {
+    let (before, rest) = xml.split_once(&format!("<{tag}>"))?;
+    let (inside, after) = rest.split_once(&format!("</{tag}>"))?;
+    let inside = inside.to_owned();
+    *xml = format!("{before}{after}");
+    Some(inside)
+}

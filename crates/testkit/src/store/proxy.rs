@@ -1,0 +1,234 @@
+//! An S3 endpoint that misbehaves on demand.
+
+use std::io::{self, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use super::http::{Message, exchange};
+use super::{Minio, listing, minio};
+
+/// What goes wrong with one request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// Answers with this status, such as 403, 429, 500 or 503. The store sees nothing.
+    Status(u16),
+    /// Waits, then passes the request on.
+    Delay(Duration),
+    /// Reads the whole request, then hangs up. The store sees nothing.
+    DropRequest,
+    /// The store carries out the request, and the client gets no reply.
+    LoseReply,
+    /// Hangs up halfway through the reply's body.
+    CutBody,
+    /// Answers 200, blanks and an error document, as S3 may when it completes a multipart upload. The
+    /// store sees nothing. Other requests, where S3 never does this, pass.
+    ErrorDocument,
+    /// A page of a listing holds at most this many entries. Other requests pass.
+    ShortList(usize),
+}
+
+impl Fault {
+    /// The faults that a client should get past by trying again.
+    pub const TRANSIENT: [Self; 9] = [
+        Self::Status(429),
+        Self::Status(500),
+        Self::Status(503),
+        Self::Delay(Duration::from_millis(20)),
+        Self::DropRequest,
+        Self::LoseReply,
+        Self::CutBody,
+        Self::ErrorDocument,
+        Self::ShortList(2),
+    ];
+}
+
+/// A request that reached the proxy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Request {
+    pub method: String,
+    /// The path, bucket first, and the query.
+    pub target: String,
+    pub body_len: usize,
+}
+
+impl Request {
+    pub fn is_list(&self) -> bool {
+        self.method == "GET" && self.target.contains("list-type=2")
+    }
+
+    pub fn completes_upload(&self) -> bool {
+        self.method == "POST" && self.target.contains("uploadId=")
+    }
+}
+
+type Rule = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
+
+#[derive(Default)]
+struct State {
+    rule: Option<Rule>,
+    latency: Duration,
+    history: Vec<(Request, Option<Fault>)>,
+    closed: bool,
+}
+
+#[derive(Clone, Default)]
+struct Shared(Arc<Mutex<State>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A loopback proxy in front of a [`Minio`]. It passes everything until it is given a rule; each rule
+/// replaces the last.
+pub struct FaultyProxy {
+    port: u16,
+    state: Shared,
+}
+
+impl FaultyProxy {
+    pub fn start(store: &Minio) -> Self {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("bind a loopback port");
+        let port = listener.local_addr().expect("a bound socket has an address").port();
+        let (upstream, state) = (store.port(), Shared::default());
+        let shared = state.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten().take_while(|_| !shared.lock().closed) {
+                let shared = shared.clone();
+                thread::spawn(move || serve(client, upstream, &shared));
+            }
+        });
+        Self { port, state }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The `AWS_*` variables that reach the store through this proxy.
+    pub fn env(&self) -> Vec<(&'static str, String)> {
+        minio::env(self.port)
+    }
+
+    /// Like [`Minio::curl`], through this proxy.
+    pub fn curl(&self, method: &str, target: &str) -> Command {
+        minio::curl(self.port, method, target)
+    }
+
+    /// Asks `rule` about each request.
+    pub fn inject(&self, rule: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
+        self.state.lock().rule = Some(Box::new(rule));
+    }
+
+    /// The next requests that match get `faults`, one each. Later ones pass.
+    pub fn script(&self, matches: impl Fn(&Request) -> bool + Send + 'static, faults: &[Fault]) {
+        let mut faults = Vec::from(faults).into_iter();
+        self.inject(move |request| if matches(request) { faults.next() } else { None });
+    }
+
+    /// Each request gets one of `faults` with this probability. The seed fixes the fate of the n-th request.
+    pub fn inject_at_random(&self, seed: u64, probability: f64, faults: &[Fault]) {
+        let (mut random, faults) = (fastrand::Rng::with_seed(seed), faults.to_vec());
+        self.inject(move |_| if random.f64() < probability { random.choice(&faults).copied() } else { None });
+    }
+
+    /// Removes the rule.
+    pub fn heal(&self) {
+        self.state.lock().rule = None;
+    }
+
+    /// Delays every request, on top of any fault.
+    pub fn set_latency(&self, latency: Duration) {
+        self.state.lock().latency = latency;
+    }
+
+    /// Every request so far, with the fault that it got.
+    pub fn history(&self) -> Vec<(Request, Option<Fault>)> {
+        self.state.lock().history.clone()
+    }
+
+    /// How many requests got a fault, so that a test can prove that it met some.
+    pub fn faults_injected(&self) -> usize {
+        self.state.lock().history.iter().filter(|(_, fault)| fault.is_some()).count()
+    }
+}
+
+impl Drop for FaultyProxy {
+    fn drop(&mut self) {
+        self.state.lock().closed = true;
+        // Wakes the listener, so that it sees the flag.
+        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
+    }
+}
+
+/// Serves one connection. Returning hangs up.
+fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()> {
+    client.set_nodelay(true)?;
+    let mut input = BufReader::new(client.try_clone()?);
+    loop {
+        let mut message = Message::read_head(&mut input)?;
+        if message.header("Expect").is_some() {
+            client.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+        }
+        message.read_body(&mut input)?;
+        let mut words = message.first_line.split(' ').map(str::to_owned);
+        let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        let request = Request { method, target, body_len: message.body.len() };
+
+        let (fault, latency) = {
+            let mut state = shared.lock();
+            if state.closed {
+                return Ok(());
+            }
+            let fault = state.rule.as_mut().and_then(|rule| rule(&request)).filter(|fault| match fault {
+                Fault::ErrorDocument => request.completes_upload(),
+                Fault::ShortList(_) => request.is_list(),
+                _ => true,
+            });
+            state.history.push((request.clone(), fault));
+            (fault, state.latency)
+        };
+        thread::sleep(latency + if let Some(Fault::Delay(delay)) = fault { delay } else { Duration::ZERO });
+
+        let mut reply = match fault {
+            Some(Fault::DropRequest) => return Ok(()),
+            Some(Fault::Status(status)) => error_reply(status),
+            Some(Fault::ErrorDocument) => error_reply(200),
+            _ => exchange(upstream, &message)?,
+        };
+        match fault {
+            Some(Fault::LoseReply) => return Ok(()),
+            Some(Fault::CutBody) => {
+                reply.body.truncate(reply.body.len() / 2);
+                return reply.write(&mut client);
+            }
+            Some(Fault::ShortList(limit)) => {
+                if let Some(page) = listing::shorten(&String::from_utf8_lossy(&reply.body), limit) {
+                    reply.set_body(page.into());
+                }
+            }
+            _ if request.method == "HEAD" => reply.body.clear(),
+            _ => {}
+        }
+        reply.write(&mut client)?;
+    }
+}
+
+fn error_reply(status: u16) -> Message {
+    let code = match status {
+        403 => "AccessDenied",
+        404 => "NoSuchKey",
+        429 | 503 => "SlowDown",
+        _ => "InternalError",
+    };
+    let blanks = if status == 200 { "\n   \n" } else { "" };
+    let body = format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>{blanks}\
+         <Error><Code>{code}</Code><Message>An injected fault.</Message></Error>"
+    );
+    Message::new(&format!("HTTP/1.1 {status} {code}"), &[("Content-Type", "application/xml")], body.into())
+}
