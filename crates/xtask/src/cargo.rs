@@ -1,0 +1,36 @@
+//! Calling Cargo.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// Cargo, at the root of the workspace.
+pub fn command() -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
+    // These describe xtask itself. Build scripts that watch them would run again, and rebuild their
+    // dependents, whenever a developer alternates between xtask and plain Cargo.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Builds the binary of a package of the same name, and returns where it is.
+pub fn build(package: &str, profile: &str) -> Result<PathBuf> {
+    let output = command()
+        .args(["build", "--message-format=json-render-diagnostics", "--profile", profile])
+        .args(["--package", package, "--bin", package])
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot run cargo")?;
+    ensure!(output.status.success(), "cannot build {package}");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<serde_json::Value>()
+        .map_while(Result::ok)
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no executable for {package}"))
+}

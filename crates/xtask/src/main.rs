@@ -1,0 +1,50 @@
+//! `cargo xtask`: sets up whatever a task needs, then runs it.
+
+mod bench;
+mod cargo;
+mod demo;
+mod test;
+
+use std::process::ExitCode;
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK [ARGS]
+
+  demo                  Archive, back up and restore a scratch server, showing each command
+  test [ARGS]           Run the tests; ARGS, such as a filter or `-p CRATE`, go to the test runner
+  setup                 Only install what the tests need
+  bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
+  oracle [ARGS]         Replay workloads natively and with PostgreSQL, and compare
+  corpus NAME...        Record workloads for the benchmarks ahead of time
+
+Environment:
+  PGREEL_TEST_MAJORS    PostgreSQL majors to test, such as 15,18 [default: all]
+  PGREEL_TEST_TOOLS     Where servers, peers and corpora are kept [default: /var/tmp/pgreel-tools*]
+  CI=true               Fail if a major cannot be installed";
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let result = match args[..] {
+        ["demo"] => demo::run(),
+        ["test", ref rest @ ..] => test::run(rest),
+        ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
+        ["bench", ref rest @ ..] => bench::run(rest),
+        ["oracle" | "corpus", ..] => bench::run(&args),
+        ["help" | "--help" | "-h"] => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

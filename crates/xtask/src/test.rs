@@ -1,0 +1,74 @@
+//! Installs what the tests need, and runs them.
+
+use std::fmt;
+
+use anyhow::{Result, bail, ensure};
+use pgreel_testkit::{Postgres, in_ci, requested_majors, tools};
+
+use crate::cargo;
+
+/// The majors that were asked for, by whether this machine has them.
+pub struct Coverage {
+    present: Vec<Postgres>,
+    missing: Vec<u32>,
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PostgreSQL {}", join(&self.present, ", "))?;
+        if !self.missing.is_empty() {
+            write!(f, "; NOT {}, which could not be installed", join(&self.missing, ", "))?;
+        }
+        Ok(())
+    }
+}
+
+fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+/// Tests that run as root give up the right to install anything, so all of it happens here.
+pub fn set_up() -> Result<Coverage> {
+    let mut coverage = Coverage { present: Vec::new(), missing: Vec::new() };
+    for major in requested_majors() {
+        match Postgres::find(major) {
+            Ok(postgres) => coverage.present.push(postgres),
+            Err(missing) if in_ci() => bail!(missing),
+            Err(missing) => {
+                eprintln!("warning: {missing}");
+                coverage.missing.push(major);
+            }
+        }
+    }
+    ensure!(!coverage.present.is_empty(), "there is no PostgreSQL to test with");
+
+    let suites = coverage.present.iter().map(|postgres| tools::regression_suite(postgres.major()));
+    let others = suites.chain([tools::minio(), tools::azurite(), tools::system_program("curl", "curl")]);
+    for missing in others.filter_map(Result::err) {
+        ensure!(!in_ci(), missing);
+        eprintln!("warning: {missing}\n  The tests that need it will fail.");
+    }
+    Ok(coverage)
+}
+
+pub fn run(args: &[&str]) -> Result<()> {
+    let coverage = set_up()?;
+    let majors = join(coverage.present.iter().map(Postgres::major), ",");
+    let names_packages = args.iter().any(|arg| arg.starts_with("-p") || arg.starts_with("--package"));
+    let passes = |runner: &[&str]| -> Result<bool> {
+        let mut cargo = cargo::command();
+        cargo.args(runner).arg("--no-fail-fast").args((!names_packages).then_some("--workspace")).args(args);
+        Ok(cargo.env("PGREEL_TEST_MAJORS", &majors).status()?.success())
+    };
+
+    let has_nextest = cargo::command().args(["nextest", "--version"]).output()?.status.success();
+    let passed = match (has_nextest, args.is_empty()) {
+        // nextest cannot run doc tests, and its filters mean nothing to the runner that can.
+        (true, true) => passes(&["nextest", "run"])? & passes(&["test", "--doc"])?,
+        (true, false) => passes(&["nextest", "run"])?,
+        (false, _) => passes(&["test"])?,
+    };
+    ensure!(passed, "tests failed with {coverage}");
+    println!("Tests passed with {coverage}");
+    Ok(())
+}
