@@ -1,17 +1,53 @@
 //! Lossless compression of WAL segments and relation pages.
+//!
+//! A [`Coder`] compresses one frame at a time, and each frame decodes alone. It stores no length and no
+//! checksum: the caller keeps both. `docs/codec.md` describes the format.
+//!
+//! ```
+//! use pgreel_codec::{Codec, Coder};
+//!
+//! let (mut coder, mut packed) = (Coder::new(), Vec::new());
+//! let pages = vec![0; 1 << 20];
+//! coder.encode(Codec::Pages, &pages, &mut packed);
+//!
+//! let mut restored = vec![0xff; pages.len()];
+//! coder.decode(Codec::Pages, &packed, &mut restored)?;
+//! assert_eq!(restored, pages);
+//! # Ok::<(), pgreel_codec::DecodeError>(())
+//! ```
+//!
+//! Inside, `wal` and `pages` find the records or pages in a frame. The models under `model` deal their bytes
+//! out to tables of similar rows, less what can be predicted, and `table` compresses those column by column.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
-use zstd::zstd_safe::{self, CCtx, DCtx};
+mod input;
+mod lz;
+mod model;
+mod pages;
+mod table;
+mod wal;
+
+use input::{Input, ensure};
+use table::Store;
 
 /// The longest input that [`Coder::encode`] takes.
 pub const MAX_INPUT: usize = 16 << 20;
 
-/// How a frame is compressed.
+const ZSTD_LEVEL: i32 = 3;
+/// The first byte of a frame that went through a model. Any other frame is plain zstd, whose magic differs.
+const MODELLED: u8 = 1;
+
+/// How a frame is compressed. Each codec takes any bytes, and differs in what it is good at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Codec {
     /// One zstd frame, at level 3.
     Zstd,
+    /// For WAL that starts at a page boundary.
+    Wal,
+    /// For 8 kB pages of relations.
+    Pages,
 }
 
 impl Codec {
@@ -19,6 +55,8 @@ impl Codec {
     pub const fn id(self) -> u8 {
         match self {
             Self::Zstd => 1,
+            Self::Wal => 2,
+            Self::Pages => 3,
         }
     }
 
@@ -26,6 +64,8 @@ impl Codec {
     pub const fn from_id(id: u8) -> Option<Self> {
         match id {
             1 => Some(Self::Zstd),
+            2 => Some(Self::Wal),
+            3 => Some(Self::Pages),
             _ => None,
         }
     }
@@ -39,8 +79,9 @@ pub struct DecodeError(&'static str);
 /// Buffers and contexts that are reused from frame to frame. Keep one per thread.
 #[derive(Default)]
 pub struct Coder {
-    compressor: CCtx<'static>,
-    decompressor: DCtx<'static>,
+    store: Store,
+    wal: wal::WalCoder,
+    pages: pages::PagesCoder,
 }
 
 impl Coder {
@@ -56,34 +97,39 @@ impl Coder {
     /// If `input` is longer than [`MAX_INPUT`].
     pub fn encode(&mut self, codec: Codec, input: &[u8], out: &mut Vec<u8>) {
         assert!(input.len() <= MAX_INPUT, "a frame holds at most 16 MiB");
-        match codec {
-            Codec::Zstd => {
-                out.reserve(zstd_safe::compress_bound(input.len()));
-                let start = out.len() as u64;
-                let mut tail = std::io::Cursor::new(out);
-                tail.set_position(start);
-                self.compressor
-                    .compress(&mut tail, input, 3)
-                    .expect("the output has room for the worst case");
+        let start = out.len();
+        out.push(MODELLED);
+        let modelled = match codec {
+            _ if input.len() < pgreel_wal::PAGE_SIZE => None,
+            Codec::Zstd => None,
+            Codec::Wal => self.wal.encode(&mut self.store, input, out),
+            Codec::Pages => self.pages.encode(&mut self.store, input, out),
+        };
+        if modelled.is_none() {
+            out.truncate(start);
+            return self.store.zstd.compress(ZSTD_LEVEL, input, out);
+        }
+        let end = out.len();
+        if self.store.zstd.might_beat(ZSTD_LEVEL, input, end - start) {
+            self.store.zstd.compress(ZSTD_LEVEL, input, out);
+            if out.len() - end <= end - start {
+                out.drain(start..end);
+            } else {
+                out.truncate(end);
             }
         }
     }
 
     /// Overwrites all of `out`, which must have the length of the original, with the original.
+    ///
+    /// Damage does not always cause an error: it can also give other bytes. After an error `out` holds junk.
     pub fn decode(&mut self, codec: Codec, input: &[u8], out: &mut [u8]) -> Result<(), DecodeError> {
-        match codec {
-            Codec::Zstd => match self.decompressor.decompress(out, input) {
-                Ok(len) if len == out.len() => Ok(()),
-                _ => Err(DecodeError("bad zstd frame")),
-            },
+        let mut rest = Input(input.get(1..).unwrap_or_default());
+        match (codec, input.first()) {
+            (Codec::Wal, Some(&MODELLED)) => self.wal.decode(&mut self.store, &mut rest, out)?,
+            (Codec::Pages, Some(&MODELLED)) => self.pages.decode(&mut self.store, &mut rest, out)?,
+            _ => return self.store.zstd.decompress(input, out),
         }
+        ensure(rest.0.is_empty(), "bytes follow its end")
     }
-}
-
-#[test]
-fn zstd_appends_and_round_trips() {
-    let (mut coder, mut packed, mut out) = (Coder::new(), vec![7], [1; 100]);
-    coder.encode(Codec::Zstd, &[5; 100], &mut packed);
-    coder.decode(Codec::Zstd, &packed[1..], &mut out).unwrap();
-    assert_eq!((packed[0], out), (7, [5; 100]));
 }
