@@ -1,0 +1,198 @@
+//! Replays the changes to one run of pages.
+
+use std::ops::Range;
+
+use pgreel_datadir::PAGE_SIZE;
+use pgreel_datadir::page::{self as header, Page};
+use pgreel_wal::{Fork, Lsn, RelFile};
+
+use super::fork::{ForkFiles, Segment};
+use crate::arena::Arena;
+use crate::batch::{Action, Change, EXTENT_PAGES, Needs};
+use crate::page::{self, Context, visibility};
+use crate::{RedoError, Statistics, free_space};
+
+pub(super) struct Extent<'a> {
+    pub files: ForkFiles<'a>,
+    pub first: u32,
+    pub changes: &'a [Change],
+    pub heap: bool,
+}
+
+/// What is the same for all extents of a batch.
+pub(super) struct Shared<'a> {
+    pub records: &'a Arena,
+    pub context: Context,
+    pub checksums: bool,
+    pub last: bool,
+}
+
+/// A page that a record wanted to edit, and that was not there.
+pub(super) struct Missing {
+    pub rel: RelFile,
+    pub fork: Fork,
+    pub block: u32,
+    pub path: String,
+    pub lsn: Lsn,
+}
+
+/// One thread's buffer, and what it has to report.
+pub(super) struct Worker {
+    pages: Vec<Page>,
+    pub statistics: Statistics,
+    pub missing: Vec<Missing>,
+    /// The free space on each heap page that was written.
+    pub ratings: Vec<(RelFile, u32, u8)>,
+}
+
+impl Worker {
+    pub fn new() -> Self {
+        let pages = vec![[0; PAGE_SIZE]; EXTENT_PAGES as usize];
+        Self { pages, statistics: Statistics::default(), missing: Vec::new(), ratings: Vec::new() }
+    }
+
+    pub fn replay(&mut self, extent: &Extent, shared: &Shared) -> Result<(), RedoError> {
+        // For each page, the last change that replaces it whole. Everything before that is moot.
+        let mut starts = [0; EXTENT_PAGES as usize];
+        let (mut touched, mut replaced) = (0u64, 0u64);
+        for (index, change) in extent.changes.iter().enumerate() {
+            touched |= 1 << change.page;
+            if let Action::Redo { needs: Needs::Nothing, .. } = change.action {
+                replaced |= 1 << change.page;
+                starts[usize::from(change.page)] = index;
+            }
+        }
+
+        let segment = extent.files.segment_of(extent.first)?;
+        self.read(extent, &segment, touched & !replaced, shared.checksums)?;
+
+        // The whole extent fits the processor's cache, so there is nothing to gain from sorting by page.
+        let (mut dirty, mut missing) = (0u64, 0u64);
+        for (index, change) in extent.changes.iter().enumerate() {
+            if index < starts[usize::from(change.page)] {
+                continue;
+            }
+            let (page, bit) = (&mut self.pages[usize::from(change.page)], 1 << change.page);
+            let block = extent.first + u32::from(change.page);
+            self.statistics.changes_applied += 1;
+            match change.action {
+                Action::Redo { record, block_id, needs } => {
+                    let record = shared.records.get(record);
+                    if needs == Needs::Page && header::is_new(page) {
+                        if missing & bit == 0 {
+                            let ForkFiles { rel, fork, .. } = extent.files;
+                            self.missing.push(Missing {
+                                rel,
+                                fork,
+                                block,
+                                path: segment.path.clone(),
+                                lsn: record.lsn(),
+                            });
+                        }
+                        missing |= bit;
+                        continue;
+                    }
+                    page::apply(&record, block_id, page, &shared.context).map_err(|error| {
+                        RedoError::Mismatch {
+                            lsn: record.lsn(),
+                            path: segment.path.clone(),
+                            block,
+                            reason: error.to_string(),
+                        }
+                    })?;
+                    let has_image = || {
+                        record.block(block_id).and_then(|block| block.image).is_some_and(|image| image.apply)
+                    };
+                    if needs != Needs::Nothing || !has_image() {
+                        self.statistics.edits.count(&record);
+                    }
+                }
+                Action::ClearVisibility { heap_block, bits } => {
+                    if !visibility::clear(page, heap_block, bits) {
+                        continue;
+                    }
+                }
+                // The map may be shorter than the page to clear, and must not grow.
+                Action::TruncateVisibility { .. } | Action::TruncateFreeSpace { .. }
+                    if header::is_new(page) =>
+                {
+                    continue;
+                }
+                Action::TruncateVisibility { heap_blocks } => visibility::truncate(page, heap_blocks),
+                Action::TruncateFreeSpace { slot } => free_space::clear_from(page, slot),
+            }
+            dirty |= bit;
+        }
+
+        self.write(extent, &segment, dirty, shared.checksums)?;
+        // An extent that was written from end to end without being read belongs to a bulk load, which moves on.
+        if shared.last || replaced == u64::MAX {
+            segment.start_writeback(extent.first, EXTENT_PAGES);
+        }
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        extent: &Extent,
+        segment: &Segment,
+        wanted: u64,
+        checksums: bool,
+    ) -> Result<(), RedoError> {
+        for run in runs(wanted) {
+            segment.read(extent.first + run.start as u32, &mut self.pages[run.clone()])?;
+            for index in run {
+                let (page, block) = (&mut self.pages[index], extent.first + index as u32);
+                if is_valid(page, block, checksums) {
+                    continue;
+                }
+                // The maps change without images, so a backup can hold torn pages of them. Empty is always safe.
+                if !matches!(extent.files.fork, Fork::Visibility | Fork::FreeSpace) {
+                    return Err(RedoError::DamagedPage { path: segment.path.clone(), block });
+                }
+                page.fill(0);
+            }
+        }
+        self.statistics.pages_read += u64::from(wanted.count_ones());
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        extent: &Extent,
+        segment: &Segment,
+        dirty: u64,
+        checksums: bool,
+    ) -> Result<(), RedoError> {
+        for run in runs(dirty) {
+            for index in run.clone() {
+                let (page, block) = (&mut self.pages[index], extent.first + index as u32);
+                if checksums {
+                    header::set_checksum(page, block);
+                }
+                if extent.heap
+                    && let Some(free) = page::heap_free_space(page)
+                {
+                    self.ratings.push((extent.files.rel, block, free_space::category(free)));
+                }
+            }
+            segment.write(extent.first + run.start as u32, &self.pages[run])?;
+        }
+        self.statistics.pages_written += u64::from(dirty.count_ones());
+        Ok(())
+    }
+}
+
+pub(super) fn is_valid(page: &Page, block: u32, checksums: bool) -> bool {
+    if checksums { header::verify(page, block) } else { header::verify_header(page) }
+}
+
+/// The runs of set bits.
+fn runs(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let start = bits.trailing_zeros();
+        let end = start + bits.checked_shr(start)?.trailing_ones();
+        bits &= u64::MAX.checked_shl(end).unwrap_or(0);
+        Some(start as usize..end as usize)
+    })
+}

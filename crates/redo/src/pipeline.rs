@@ -1,0 +1,85 @@
+//! Passes batches from the scanner to the executor, and shares the memory budget between them.
+
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::{Scope, ScopedJoinHandle};
+
+use crate::arena::Arena;
+use crate::batch::Batch;
+use crate::execute::{Executor, WORKER_MEMORY};
+use crate::{Options, RedoError, Statistics, Storage};
+
+const SMALLEST_BATCH: usize = 256 << 10;
+
+pub(crate) struct Pipeline<'scope> {
+    /// The memory that one batch may take.
+    pub budget: usize,
+    mode: Mode<'scope>,
+}
+
+enum Mode<'scope> {
+    Inline(Box<Executor<'scope>>),
+    /// One batch is executed while the next is filled. There is never a third.
+    Background {
+        batches: SyncSender<Batch>,
+        spent: Receiver<Result<Arena, RedoError>>,
+        busy: bool,
+        thread: ScopedJoinHandle<'scope, Statistics>,
+    },
+}
+
+impl<'scope> Pipeline<'scope> {
+    pub fn start(scope: &'scope Scope<'scope, '_>, storage: &'scope dyn Storage, options: &Options) -> Self {
+        let workers = options.jobs.min(options.memory / 2 / WORKER_MEMORY).max(1);
+        let batches_at_once = if options.jobs > 1 { 2 } else { 1 };
+        let budget = options.memory.saturating_sub(workers * WORKER_MEMORY) / batches_at_once;
+        let budget = budget.clamp(SMALLEST_BATCH, Arena::MAX_CAPACITY);
+
+        let mut executor = Executor::new(storage, &options.control, workers);
+        if options.jobs <= 1 {
+            return Self { budget, mode: Mode::Inline(Box::new(executor)) };
+        }
+        let ((batches, inbox), (outbox, spent)) = (sync_channel(0), sync_channel(1));
+        let thread = scope.spawn(move || {
+            for batch in inbox {
+                // If the scanner has failed, no one is left to tell.
+                let _ = outbox.send(executor.run(batch));
+            }
+            executor.statistics()
+        });
+        Self { budget, mode: Mode::Background { batches, spent, busy: false, thread } }
+    }
+
+    /// Has `batch` executed after all earlier ones. Returns an arena that is free again, if there is one yet.
+    pub fn submit(&mut self, batch: Batch) -> Result<Option<Arena>, RedoError> {
+        let free = self.wait()?;
+        match &mut self.mode {
+            Mode::Inline(executor) => executor.run(batch).map(Some),
+            Mode::Background { batches, busy, .. } => {
+                batches.send(batch).expect("the executor has panicked");
+                *busy = true;
+                Ok(free)
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Result<Statistics, RedoError> {
+        self.wait()?;
+        Ok(match self.mode {
+            Mode::Inline(executor) => executor.statistics(),
+            Mode::Background { batches, thread, .. } => {
+                drop(batches);
+                thread.join().expect("the executor has panicked")
+            }
+        })
+    }
+
+    fn wait(&mut self) -> Result<Option<Arena>, RedoError> {
+        match &mut self.mode {
+            Mode::Background { spent, busy: busy @ true, .. } => {
+                *busy = false;
+                spent.recv().expect("the executor has panicked").map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What WAL changes outside relations: the fate of transactions and all that goes with it.
+//!
+//! This is little work, and its files are apart from those of batches, so the scanner does it record by record.
+
+mod commit_time;
+mod multixact;
+mod origins;
+mod prepared;
+mod slru;
+
+use pgreel_datadir::{ControlFile, PAGE_SIZE};
+use pgreel_wal::typed::xact::Outcome;
+use pgreel_wal::typed::xlog::Checkpoint;
+use pgreel_wal::{Major, Record, Rmgr, Xid};
+
+use crate::error::{At, RedoError, wrong_length};
+use crate::storage::Storage;
+use commit_time::CommitTimes;
+use multixact::MultiXacts;
+use origins::Origins;
+use prepared::Prepared;
+use slru::{Slru, precedes};
+
+/// Kinds of the CLOG and CommitTs resource managers.
+const ZERO_PAGE: u8 = 0x00;
+const TRUNCATE: u8 = 0x10;
+
+const STATUSES_PER_PAGE: u32 = PAGE_SIZE as u32 * 4;
+const COMMITTED: u8 = 1;
+const ABORTED: u8 = 2;
+
+const FIRST_NORMAL_XID: u32 = 3;
+
+pub(crate) fn supports(rmgr: Rmgr, kind: u8) -> bool {
+    match rmgr {
+        Rmgr::CLOG | Rmgr::COMMIT_TS => matches!(kind, ZERO_PAGE | TRUNCATE),
+        Rmgr::MULTIXACT => kind <= multixact::TRUNCATE,
+        Rmgr::REPLICATION_ORIGIN => matches!(kind, origins::SET | origins::DROP),
+        _ => false,
+    }
+}
+
+pub(crate) struct State<'a> {
+    storage: &'a dyn Storage,
+    major: Major,
+    statuses: Slru<'a>,
+    commit_times: CommitTimes<'a>,
+    multixacts: MultiXacts<'a>,
+    origins: Origins,
+    prepared: Prepared<'a>,
+    /// Known from the WAL alone, since the backup's control file can be from any time during the backup.
+    next_xid: Option<u32>,
+    seen_checkpoint: bool,
+}
+
+impl<'a> State<'a> {
+    pub fn load(storage: &'a dyn Storage, control: &ControlFile) -> Result<Self, RedoError> {
+        Ok(Self {
+            storage,
+            major: control.major(),
+            statuses: Slru::new(storage, "pg_xact"),
+            commit_times: CommitTimes::new(storage, control.track_commit_timestamp()),
+            multixacts: MultiXacts::new(storage),
+            origins: Origins::load(storage)?,
+            prepared: Prepared::load(storage)?,
+            next_xid: None,
+            seen_checkpoint: false,
+        })
+    }
+
+    #[inline]
+    pub fn saw_xid(&mut self, Xid(xid): Xid) {
+        if xid >= FIRST_NORMAL_XID {
+            self.advance_next_xid(xid.checked_add(1).unwrap_or(FIRST_NORMAL_XID));
+        }
+    }
+
+    #[inline]
+    fn advance_next_xid(&mut self, next: u32) {
+        if self.next_xid.is_none_or(|known| precedes(known, next)) {
+            self.next_xid = Some(next);
+        }
+    }
+
+    pub fn checkpoint(&mut self, checkpoint: &Checkpoint, shutdown: bool) -> Result<(), RedoError> {
+        let next = checkpoint.next_xid.get() as u32;
+        if shutdown {
+            self.next_xid = Some(next);
+        }
+        self.advance_next_xid(next);
+        if !std::mem::replace(&mut self.seen_checkpoint, true) {
+            self.commit_times.start(next)?;
+        }
+        Ok(())
+    }
+
+    pub fn track_commit_times(&mut self, track: bool) -> Result<(), RedoError> {
+        self.commit_times.track(track, self.next_xid)
+    }
+
+    #[inline]
+    pub fn end_transaction(&mut self, record: &Record, outcome: &Outcome) -> Result<(), RedoError> {
+        let status = if outcome.committed { COMMITTED } else { ABORTED };
+        let time = outcome.origin.map_or(outcome.time, |(_, time)| time);
+        for xid in [outcome.xid].into_iter().chain(outcome.subtransactions()) {
+            self.saw_xid(xid);
+            let page = self.statuses.edit(xid.0 / STATUSES_PER_PAGE)?;
+            let (byte, shift) = (&mut page[(xid.0 % STATUSES_PER_PAGE / 4) as usize], xid.0 % 4 * 2);
+            *byte = *byte & !(3 << shift) | status << shift;
+            if outcome.committed {
+                self.commit_times.set(xid, time, record.origin())?;
+            }
+        }
+        if let (Some(origin), Some((remote, _))) = (record.origin(), outcome.origin) {
+            self.origins.advance(origin, remote, false);
+        }
+        if outcome.prepared {
+            self.prepared.resolve(outcome.xid)?;
+        }
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, record: &Record) -> Result<(), RedoError> {
+        let remote = self.prepared.add(record)?;
+        if let Some(origin) = record.origin() {
+            self.origins.advance(origin, remote, false);
+        }
+        Ok(())
+    }
+
+    /// Replays a record for which [`supports`] holds.
+    pub fn redo(&mut self, record: &Record) -> Result<(), RedoError> {
+        let page = |trailing| page_number(record, self.major, trailing);
+        match (record.rmgr(), record.kind()) {
+            (Rmgr::CLOG, ZERO_PAGE) => self.statuses.zero(page(0)?),
+            (Rmgr::CLOG, _) => self.statuses.truncate(page(8)?, STATUSES_PER_PAGE),
+            (Rmgr::COMMIT_TS, ZERO_PAGE) => self.commit_times.zero(page(0)?),
+            (Rmgr::COMMIT_TS, _) => self.commit_times.truncate(page(4)?),
+            (Rmgr::MULTIXACT, _) => {
+                let members = self.multixacts.redo(record, self.major)?;
+                members.for_each(|xid| self.saw_xid(xid));
+                Ok(())
+            }
+            _ => self.origins.redo(record),
+        }
+    }
+
+    /// Writes out what a restartpoint at `checkpoint` would.
+    pub fn finish(mut self, checkpoint: &Checkpoint) -> Result<(), RedoError> {
+        self.statuses.flush()?;
+        self.commit_times.flush()?;
+        self.multixacts.flush()?;
+        self.origins.store(self.storage)?;
+        self.prepared.store(self.major, checkpoint.next_xid.get())?;
+        // Statistics from a shutdown before the backup would be loaded as if they were current.
+        let statistics = "pg_stat/pgstat.stat";
+        self.storage.remove(statistics).at(statistics).map(drop)
+    }
+}
+
+/// Reads main data that consists of an SLRU page number and `trailing` more bytes.
+fn page_number(record: &Record, major: Major, trailing: usize) -> Result<u32, RedoError> {
+    let high_half: &[u8] = if major >= Major::V17 { &[0; 4] } else { &[] };
+    let (low_half, rest) = record.main_data().split_first_chunk().ok_or_else(|| wrong_length(record))?;
+    match rest.strip_prefix(high_half) {
+        Some(rest) if rest.len() == trailing => Ok(u32::from_le_bytes(*low_half)),
+        _ => Err(wrong_length(record)),
+    }
+}
