@@ -5,12 +5,14 @@
 
 mod dropdb;
 mod narrow;
+mod pages;
 mod pgbench;
 mod regress;
 mod shop;
 
 pub use dropdb::DROPDB;
 pub use narrow::NARROW;
+pub use pages::{LOGICAL, PAGES};
 pub use pgbench::PGBENCH;
 pub use regress::REGRESS;
 pub use shop::SHOP;
@@ -19,7 +21,7 @@ use crate::Workload;
 
 pub const BULK: Workload = Workload::script("bulk", &[include_str!("bulk.sql")]);
 
-pub const ALL: &[Workload] = &[BULK, DROPDB, NARROW, PGBENCH, REGRESS, SHOP];
+pub const ALL: &[Workload] = &[BULK, DROPDB, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP];
 
 pub fn named(name: &str) -> Option<&'static Workload> {
     ALL.iter().find(|workload| workload.name == name)
