@@ -7,6 +7,7 @@ mod dropdb;
 mod narrow;
 mod pages;
 mod pgbench;
+mod redo;
 mod regress;
 mod shop;
 
@@ -14,6 +15,7 @@ pub use dropdb::DROPDB;
 pub use narrow::NARROW;
 pub use pages::{LOGICAL, PAGES};
 pub use pgbench::PGBENCH;
+pub use redo::{CONCURRENT, DATABASES, REDO, SEGMENTS, TRANSACTIONS, WRAPAROUND};
 pub use regress::REGRESS;
 pub use shop::SHOP;
 
@@ -24,5 +26,5 @@ pub const BULK: Workload = Workload::script("bulk", &[include_str!("bulk.sql")])
 pub const ALL: &[Workload] = &[BULK, DROPDB, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP];
 
 pub fn named(name: &str) -> Option<&'static Workload> {
-    ALL.iter().find(|workload| workload.name == name)
+    ALL.iter().chain(REDO).chain([&SEGMENTS]).find(|workload| workload.name == name)
 }

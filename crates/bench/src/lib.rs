@@ -1,5 +1,6 @@
 //! What the benchmarks share: finding corpora, timing, and printing ratios beside their targets.
 
+pub mod oracle;
 mod support {
     pub mod corpora;
     pub mod table;

@@ -3,6 +3,7 @@
 //! Every figure is a ratio to a peer that is measured in the same run.
 
 mod corpus;
+mod run_oracle;
 
 use clap::Parser;
 
@@ -11,10 +12,13 @@ use clap::Parser;
 enum Benchmark {
     /// Record corpora into the cache, and print where they are
     Corpus(corpus::Args),
+    /// Replay workloads natively and with PostgreSQL, and compare
+    Oracle(run_oracle::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
         Benchmark::Corpus(args) => corpus::run(&args),
+        Benchmark::Oracle(args) => run_oracle::run(&args),
     }
 }

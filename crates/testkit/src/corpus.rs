@@ -1,6 +1,7 @@
 //! Recorded workloads.
 
 use std::fs;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +24,11 @@ pub struct Options {
     pub from_standby: bool,
     /// Writes a little after the base backup, then moves to timeline 2 for the load.
     pub timeline_switch: bool,
+    /// Starts the base backup before the load and copies the files after it, so that they are as far ahead of the
+    /// WAL as they can be. The load must not restart the server.
+    pub backup_spans_load: bool,
+    /// Adds a checkpoint once the base backup has ended, for a recovering server to make a restartpoint from.
+    pub checkpoint_after_backup: bool,
 }
 
 impl Default for Options {
@@ -36,6 +42,8 @@ impl Default for Options {
             settings: Vec::new(),
             from_standby: false,
             timeline_switch: false,
+            backup_spans_load: false,
+            checkpoint_after_backup: false,
         }
     }
 }
@@ -52,6 +60,8 @@ impl Options {
             (self.segment_size_mb != 16, format!("{}mb", self.segment_size_mb)),
             (self.from_standby, "standby".to_owned()),
             (self.timeline_switch, "switch".to_owned()),
+            (self.backup_spans_load, "spanning".to_owned()),
+            (self.checkpoint_after_backup, "checkpoint".to_owned()),
             (!self.settings.is_empty(), fingerprint(&self.settings)),
         ];
         parts.into_iter().filter_map(|(applies, part)| applies.then_some(part)).collect::<Vec<_>>().join("-")
@@ -124,15 +134,22 @@ impl Corpus {
         cluster.switch_wal();
         if options.from_standby {
             self.back_up_standby(&cluster);
+        } else if options.backup_spans_load {
+            self.back_up_around(&mut cluster, |cluster| run(workload.load, cluster));
         } else {
             cluster.base_backup(&self.base_dir(), &[]);
+        }
+        if options.checkpoint_after_backup {
+            cluster.sql("checkpoint");
         }
         if options.timeline_switch {
             cluster.sql("create table before_switch as select generate_series(1, 10000) as n");
             cluster.switch_timeline();
             cluster.sql("delete from before_switch where n % 3 = 0");
         }
-        run(workload.load, &mut cluster);
+        if !options.backup_spans_load {
+            run(workload.load, &mut cluster);
+        }
         // A long archive is nearly all before its last checkpoint; this gives a short one the same shape.
         cluster.sql("checkpoint; select pg_create_restore_point('end'); select pg_switch_wal()");
         let digest = cluster.digest();
@@ -148,6 +165,35 @@ impl Corpus {
         fs::write(&partial, digest)
             .and_then(|()| fs::rename(partial, self.dir.join("digest")))
             .expect("save the digest");
+    }
+
+    fn back_up_around(&self, cluster: &mut Cluster, load: impl FnOnce(&mut Cluster)) {
+        let mut session = cluster.session();
+        session.sql("select pg_backup_start('spanning', true)");
+        load(cluster);
+        // The copy below does not expect files to vanish.
+        cluster.sql("alter system set autovacuum = off");
+        cluster.reload();
+        cluster
+            .wait_until("not exists (select from pg_stat_activity where backend_type = 'autovacuum worker')");
+        cluster.sql("checkpoint");
+
+        let base = self.base_dir();
+        fs::DirBuilder::new()
+            .mode(0o700)
+            .recursive(true)
+            .create(base.join("pg_wal"))
+            .expect("create the backup");
+        for name in file_names(cluster.data_dir()) {
+            let (from, to) = (cluster.data_dir().join(&name), base.join(&name));
+            match name.as_str() {
+                "pg_wal" | "postmaster.pid" => {}
+                _ if from.is_dir() => crate::copy_tree(&from, &to),
+                _ => _ = fs::copy(from, to).expect("copy a file"),
+            }
+        }
+        let label = session.sql("select labelfile from pg_backup_stop(false)");
+        fs::write(base.join("backup_label"), label).expect("write backup_label");
     }
 
     fn back_up_standby(&self, primary: &Cluster) {

@@ -1,0 +1,10 @@
+//! Proves native replay against PostgreSQL's: each [`Row`] records a workload, replays it both ways and compares.
+
+mod archive;
+mod check;
+pub mod coverage;
+pub mod rows;
+
+pub use archive::{Archive, Checkpoint};
+pub use check::{HandOver, Report, check};
+pub use rows::Row;

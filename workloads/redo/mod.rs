@@ -1,0 +1,18 @@
+//! Small workloads that exist to put replay to the test.
+
+mod concurrent;
+mod databases;
+mod segments;
+mod transactions;
+mod wraparound;
+
+pub use concurrent::CONCURRENT;
+pub use databases::DATABASES;
+pub use segments::SEGMENTS;
+pub use transactions::TRANSACTIONS;
+pub use wraparound::WRAPAROUND;
+
+use crate::Workload;
+
+/// Between them these write every kind of record that is replayed natively, in a few seconds each.
+pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, TRANSACTIONS, WRAPAROUND];
