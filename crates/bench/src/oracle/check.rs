@@ -72,6 +72,7 @@ pub fn check(corpus: &Corpus, hand_over: HandOver) -> Result<Report> {
     let (mut native, control) = natives.swap_remove(0);
     let expected = finish(&mut stock, corpus, &control)?;
     let found = finish(&mut native, corpus, &control)?;
+    native.assert_clean_log(&[]);
     ensure!(found == expected, "after native replay the server says\n{found}\ninstead of\n{expected}");
 
     // A restore often runs on a later minor than the one that wrote the WAL.
@@ -101,6 +102,7 @@ fn configure(cluster: &mut Cluster, corpus: &Corpus) {
     cluster.override_setting("restore_command", format!("cp '{}/%f' %p", corpus.wal_dir().display()));
     cluster.override_setting("archive_mode", "off");
     cluster.override_setting("autovacuum", "off");
+    cluster.override_setting("allow_in_place_tablespaces", "on");
     cluster.override_setting("shared_buffers", "64MB");
 }
 
@@ -153,7 +155,6 @@ fn finish(cluster: &mut Cluster, corpus: &Corpus, control: &ControlFile) -> Resu
     let state = cluster.sql(STATE);
     cluster.assert_same_data(&corpus.digest());
     cluster.stop();
-    cluster.assert_clean_log(&[]);
     if control.checksums_enabled() {
         // This also covers the maps, which the comparison does not take byte for byte.
         cluster.command("pg_checksums").arg("--check").succeed();

@@ -13,6 +13,7 @@ use pgreel_datadir::{ControlFile, PAGE_SIZE, RelationPath};
 use pgreel_wal::Fork;
 
 use crate::error::{At, RedoError};
+use exemptions::Case;
 
 const COMPARED: [&str; 8] = [
     "global",
@@ -37,7 +38,7 @@ pub struct Comparison {
     pub different: u64,
     /// The first hundred of them.
     pub differences: Vec<Difference>,
-    /// For each known way in which the server's minor version replays differently, the pages that it explains.
+    /// For each known way in which this server replays differently, the pages that it explains.
     pub exempted: BTreeMap<&'static str, u64>,
 }
 
@@ -80,6 +81,7 @@ impl fmt::Display for Difference {
 
 /// Compares two data directories that were rolled forward from one backup to one redo pointer.
 ///
+/// `native` already has the control file of its handover.
 /// `stock` is the work of a server with the minor version `minor`, run with `hot_standby = off`, an exclusive LSN
 /// target and the action `shutdown`. Its log must say "restartpoint complete", or it has not written its buffers.
 ///
@@ -87,7 +89,7 @@ impl fmt::Display for Difference {
 /// visibility maps bit for bit. Left out are free space maps, the contents of unlogged relations, the control file
 /// and files that a server makes anew when it starts.
 pub fn compare(native: &Path, stock: &Path, minor: u32) -> Result<Comparison, RedoError> {
-    let bytes = fs::read(stock.join(ControlFile::PATH)).at(ControlFile::PATH)?;
+    let bytes = fs::read(native.join(ControlFile::PATH)).at(ControlFile::PATH)?;
     let control = ControlFile::parse(&bytes).map_err(io::Error::other).at(ControlFile::PATH)?;
     let mut paths = BTreeSet::new();
     for root in [native, stock] {
@@ -142,24 +144,26 @@ impl Comparer<'_> {
         let (mut native, mut stock) = (Pages::open(self.native, path)?, Pages::open(self.stock, path)?);
         let map = relation.filter(|relation| relation.fork == Fork::Visibility);
         let exemptions = exemptions::for_file(self.control.major(), self.minor, path, relation);
-        // Where a page of zeros means the same as none, only the contents count.
-        let any_length = map.is_some() || exemptions.iter().any(|exemption| exemption.may_lengthen);
-        let later_segment = relation.is_some_and(|relation| relation.segment > 0);
         self.outcome.files += 1;
 
-        match (native.length, stock.length) {
-            _ if any_length => {}
+        let later_segment = relation.is_some_and(|relation| relation.segment > 0);
+        let mut unequal_length = match (native.length, stock.length) {
+            // A map's page of zeros means the same as none.
+            _ if map.is_some() => None,
             // Truncation leaves empty files behind in PostgreSQL.
-            (None, Some(0)) | (Some(0), None) if later_segment => return Ok(()),
+            (None, Some(0)) | (Some(0), None) if later_segment => None,
             // PostgreSQL's last restartpoint is an earlier one, and it keeps younger transactions in memory.
             (Some(_), None) if path.starts_with("pg_twophase/") => return Ok(()),
-            (Some(_), None) => return self.report(path, Mismatch::OnlyNative),
-            (None, _) => return self.report(path, Mismatch::OnlyStock),
-            (Some(native), Some(stock)) if native != stock => {
-                return self.report(path, Mismatch::Length { native, stock });
-            }
-            _ => {}
+            (Some(_), None) => Some(Mismatch::OnlyNative),
+            (None, _) => Some(Mismatch::OnlyStock),
+            (Some(native), Some(stock)) => (native != stock).then_some(Mismatch::Length { native, stock }),
+        };
+        let excusable = exemptions.iter().any(|exemption| exemption.changes_length);
+        if let Some(mismatch) = unequal_length.filter(|_| !excusable) {
+            self.report(path, mismatch);
+            return Ok(());
         }
+        let common_pages = native.length.min(stock.length).unwrap_or(0) / PAGE_SIZE as u64;
 
         let (mut ours, mut theirs) = ([0; PAGE_SIZE], [0; PAGE_SIZE]);
         for number in 0..native.length.max(stock.length).unwrap_or(0).div_ceil(PAGE_SIZE as u64) as u32 {
@@ -174,13 +178,20 @@ impl Comparer<'_> {
                 continue;
             }
             let intact = relation.is_none() || (self.is_valid(&ours, block) && self.is_valid(&theirs, block));
-            match exemptions.iter().find(|exemption| intact && (exemption.explains)(&ours, &theirs)) {
-                Some(exemption) => *self.outcome.exempted.entry(exemption.name).or_default() += 1,
+            let case = Case { native: &ours, stock: &theirs, path, number, control: &self.control };
+            match exemptions.iter().find(|exemption| intact && (exemption.explains)(&case)) {
+                Some(exemption) => {
+                    *self.outcome.exempted.entry(exemption.name).or_default() += 1;
+                    unequal_length.take_if(|_| u64::from(number) >= common_pages);
+                }
                 None => {
                     let offset = first_difference(&ours, &theirs, relation.is_some());
-                    self.report(path, Mismatch::Contents { page: number, offset })?;
+                    self.report(path, Mismatch::Contents { page: number, offset });
                 }
             }
+        }
+        if let Some(mismatch) = unequal_length {
+            self.report(path, mismatch);
         }
         Ok(())
     }
@@ -195,12 +206,11 @@ impl Comparer<'_> {
         page[..meaningless].fill(0);
     }
 
-    fn report(&mut self, path: &str, mismatch: Mismatch) -> io::Result<()> {
+    fn report(&mut self, path: &str, mismatch: Mismatch) {
         self.outcome.different += 1;
         if self.outcome.differences.len() < LISTED_DIFFERENCES {
             self.outcome.differences.push(Difference { path: path.to_owned(), mismatch });
         }
-        Ok(())
     }
 }
 

@@ -16,7 +16,7 @@ struct Entry {
     origin: U16,
 }
 
-const ENTRIES_PER_PAGE: u32 = (PAGE_SIZE / size_of::<Entry>()) as u32;
+pub(crate) const ENTRIES_PER_PAGE: u32 = (PAGE_SIZE / size_of::<Entry>()) as u32;
 
 pub(super) struct CommitTimes<'a> {
     pages: Slru<'a>,

@@ -16,10 +16,12 @@ use pgreel_wal::{Major, Record, Rmgr, Xid};
 use crate::error::{At, RedoError, wrong_length};
 use crate::storage::Storage;
 use commit_time::CommitTimes;
+pub(crate) use commit_time::ENTRIES_PER_PAGE as COMMIT_TIMES_PER_PAGE;
 use multixact::MultiXacts;
 use origins::Origins;
 use prepared::Prepared;
-use slru::{Slru, precedes};
+use slru::Slru;
+pub(crate) use slru::{PAGES_PER_SEGMENT, precedes};
 
 /// Kinds of the CLOG and CommitTs resource managers.
 const ZERO_PAGE: u8 = 0x00;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use crate::error::{At, RedoError};
 use crate::storage::Storage;
 
-pub(super) const PAGES_PER_SEGMENT: u32 = 32;
+pub(crate) const PAGES_PER_SEGMENT: u32 = 32;
 
 /// Records mostly touch the newest page, so a few are enough.
 const CACHED_PAGES: usize = 16;
@@ -126,7 +126,7 @@ impl<'a> Slru<'a> {
 }
 
 /// Whether `a` comes before `b` on the circle of 32-bit identifiers.
-pub(super) fn precedes(a: u32, b: u32) -> bool {
+pub(crate) fn precedes(a: u32, b: u32) -> bool {
     (a.wrapping_sub(b) as i32) < 0
 }
 
