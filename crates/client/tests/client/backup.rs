@@ -1,0 +1,96 @@
+//! Base backups.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+
+use pgreel_client::BackupOptions;
+use pgreel_testkit::{Cluster, majors, newest, scratch};
+
+use crate::{fails, replication};
+
+#[test]
+fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
+    for postgres in majors() {
+        let cluster = Cluster::builder(&postgres).segment_size_mb(1).plain_archive().start();
+        let (space, copy) = (cluster.dir().join("space"), scratch());
+        fs::create_dir(&space).unwrap();
+        let oid = cluster.sql(format!(
+            "create tablespace space location '{}';
+             create table t tablespace space as select generate_series(1, 20000) n;
+             select oid from pg_tablespace where spcname = 'space'",
+            space.display()
+        ));
+
+        let mut session = replication(&cluster);
+        let options =
+            BackupOptions { label: r"it's a \ label".into(), max_rate: Some(u64::MAX), ..Default::default() };
+        let mut backup = session.base_backup(&options).unwrap();
+        let start = backup.start_position();
+        let listed: Vec<_> =
+            backup.tablespaces().iter().map(|space| (space.oid, space.location.clone())).collect();
+        assert_eq!(listed, [(oid.parse().ok(), Some(space)), (None, None)]);
+        assert!(backup.tablespaces()[0].size > 500_000);
+        while let Some(archive) = backup.next_archive().unwrap() {
+            let name = if archive.tablespace().oid.is_some() { "space" } else { "data" };
+            tar::Archive::new(archive).unpack(copy.path().join(name)).unwrap();
+        }
+        let end = backup.finish().unwrap();
+        assert!(start.lsn < end.lsn && end.lsn <= session.identify_system().unwrap().flushed);
+
+        let data = copy.path().join("data");
+        let label = fs::read_to_string(data.join("backup_label")).unwrap();
+        assert!(label.starts_with(&format!("START WAL LOCATION: {} ", start.lsn)), "{label}");
+        assert!(label.contains("LABEL: it's a \\ label\n"), "{label}");
+        assert!(fs::read_to_string(data.join("tablespace_map")).unwrap().starts_with(&oid));
+
+        cluster.archive_now();
+        fs::write(data.join("tablespace_map"), format!("{oid} {}\n", copy.path().join("space").display()))
+            .unwrap();
+        fs::write(data.join("recovery.signal"), "").unwrap();
+        fs::set_permissions(&data, fs::Permissions::from_mode(0o700)).unwrap();
+        let restore_command = format!("cp '{}/%f' %p", cluster.archive_dir().display());
+        let mut restored = Cluster::builder(&postgres).set("restore_command", restore_command).open(data);
+        restored.recover();
+        assert_eq!(restored.sql("select sum(n) from t"), "200010000");
+        cluster.assert_clean_log(&[]);
+    }
+}
+
+#[test]
+fn a_backup_that_goes_wrong_never_looks_whole() {
+    let mut cluster = Cluster::builder(&newest()).segment_size_mb(1).start();
+    let table = cluster.sql("create table t as select 1 n; select pg_relation_filepath('t')");
+    cluster.stop();
+    File::options()
+        .write(true)
+        .open(cluster.data_dir().join(table))
+        .unwrap()
+        .write_all_at(b"damage", 4000)
+        .unwrap();
+    cluster.start();
+
+    let mut session = replication(&cluster);
+    let mut take = |verify_checksums| {
+        let mut backup = session.base_backup(&BackupOptions { verify_checksums, ..Default::default() })?;
+        while backup.next_archive()?.is_some() {}
+        backup.finish()
+    };
+    assert_eq!(fails(take(true), "checksum verification failure").sqlstate(), Some("XX001"));
+    take(false).unwrap();
+
+    let mut backup = session.base_backup(&BackupOptions::default()).unwrap();
+    let mut archive = backup.next_archive().unwrap().unwrap();
+    archive.read_exact(&mut [0; 512]).unwrap();
+    cluster.sql("select pg_terminate_backend(pid) from pg_stat_replication");
+    io::copy(&mut archive, &mut io::sink()).unwrap_err();
+    archive.read(&mut [0]).unwrap_err();
+    backup.finish().unwrap_err();
+
+    let mut session = replication(&cluster);
+    fails(
+        session.base_backup(&BackupOptions::default()).unwrap().finish(),
+        "before all its archives were read",
+    );
+    fails(session.identify_system(), "unusable");
+}
