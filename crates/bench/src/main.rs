@@ -2,7 +2,11 @@
 //!
 //! Every figure is a ratio to a peer that is measured in the same run.
 
+mod archive;
+mod backup;
 mod corpus;
+mod end_to_end;
+mod restore;
 mod run_oracle;
 
 use clap::Parser;
@@ -10,6 +14,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 enum Benchmark {
+    /// Drain backlogs through PostgreSQL's archiver, beside basic_archive, pgBackRest and wal-rus
+    Archive(archive::Args),
+    /// Back up and restore beside pgBackRest; archive to a distant object store
+    Backup(backup::Args),
+    /// Restore to a promoted server, beside PostgreSQL's own replay
+    Restore(restore::Args),
     /// Record corpora into the cache, and print where they are
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
@@ -18,6 +28,9 @@ enum Benchmark {
 
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
+        Benchmark::Archive(args) => archive::run(&args),
+        Benchmark::Backup(args) => backup::run(&args),
+        Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
     }

@@ -97,6 +97,11 @@ impl Cluster {
         self.overrides.push(format!("--{name}={}", value.to_string()));
     }
 
+    /// Sets a variable for later starts of the server.
+    pub fn set_env(&mut self, name: impl Into<String>, value: impl Into<String>) {
+        self.env.push((name.into(), value.into()));
+    }
+
     /// Has the server read its configuration again, and waits until it has.
     #[track_caller]
     pub fn reload(&self) {
