@@ -1,3 +1,4 @@
+use std::fs;
 use std::path::Path;
 
 use crate::{Recording, Run, Workload, tools};
@@ -12,6 +13,10 @@ pub const REGRESS: Workload = Workload {
 
 fn load(run: &mut Recording) {
     let suite = tools::regression_suite(run.postgres().major()).unwrap_or_else(|missing| panic!("{missing}"));
+    let schedule = run.dir().join("schedule");
+    let original = fs::read_to_string(suite.join("parallel_schedule")).expect("read the schedule");
+    // The suite of 15 has an `ignore:` line, which is an error to the driver of 16.
+    fs::write(&schedule, original.replace("\nignore:", "\n#")).expect("write the schedule");
     let pgxs = run.postgres().config("--pgxs");
     let mut pg_regress = crate::command(Path::new(&pgxs).with_file_name("../test/regress/pg_regress"));
     pg_regress.envs(run.client_env()).arg("--max-connections=4");
@@ -20,7 +25,7 @@ fn load(run: &mut Recording) {
         ("--host", run.dir()),
         ("--inputdir", &suite),
         ("--outputdir", &run.dir().join("regress")),
-        ("--schedule", &suite.join("parallel_schedule")),
+        ("--schedule", &schedule),
     ] {
         pg_regress.arg(option).arg(path);
     }
@@ -28,4 +33,8 @@ fn load(run: &mut Recording) {
     // another major's, and that is status 1. A suite that could not run gives 2.
     let outcome = pg_regress.outcome();
     assert!(matches!(outcome.status.code(), Some(0 | 1)), "{outcome}");
+    let log = run.log();
+    let crash =
+        log.split_once("terminated by signal").map(|(_, rest)| rest.lines().take(9).collect::<Vec<_>>());
+    assert_eq!(crash, None, "the suite crashed the server");
 }

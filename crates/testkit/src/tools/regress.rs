@@ -9,12 +9,13 @@ use super::install::{Slot, output, run};
 
 /// A `src/test/regress` directory that suits a server of `major`.
 ///
-/// Only the WAL that the suite writes matters, not whether its tests pass, so two versions serve all.
+/// Only the WAL that the suite writes matters, not whether its tests pass, so that of 15 serves 16 and 17
+/// too. A suite that is newer than the server can hang or crash it.
 pub fn regression_suite(major: u32) -> Result<PathBuf, Missing> {
     if let Some(dir) = std::env::var_os("PGREEL_TEST_REGRESS") {
         return Ok(dir.into());
     }
-    let (source, release) = if major < 17 { (15, "bookworm") } else { (18, "sid") };
+    let (source, release) = if major < 18 { (15, "bookworm") } else { (18, "sid") };
     let slot = Slot::new(
         &format!("regress-{source}"),
         "unpack PostgreSQL's source where all can read it, and set PGREEL_TEST_REGRESS to its src/test/regress",
