@@ -15,15 +15,17 @@ from (values ('hash_even', 'id % 3 = 0'), ('hash_front', 'id < 150 or id between
              ('hash_tail', 'id > 407'), ('hash_far_tail', 'id > 900'), ('hash_reused', 'id % 4 > 0')) cases (name, holes) \gexec
 insert into hash_reused select g, 0 from generate_series(1, 1000) g;
 
--- A scan marks dead tuples, and an insert into the full page removes them.
-create table hash_marked (id int, key int);
-create index on hash_marked using hash (key);
-insert into hash_marked select g, 0 from generate_series(1, 400) g;
-delete from hash_marked where id % 2 = 0;
+-- A scan marks dead tuples. An insert into the full page removes them, or else vacuum does.
 set enable_seqscan = off;
 set enable_bitmapscan = off;
-select count(id) from hash_marked where key = 0;
+select format('create table %I (id int, key int)', name),
+       format('create index on %I using hash (key)', name),
+       format('insert into %I select g, 0 from generate_series(1, 400) g', name),
+       format('delete from %I where id %% 2 = 0', name),
+       format('select count(id) from %I where key = 0', name)
+from unnest('{hash_marked, hash_swept}'::text[]) name \gexec
 insert into hash_marked select g, 0 from generate_series(1, 50) g;
+vacuum hash_swept;
 
 -- The expected number of rows decides the first buckets, by another rule from 512 on.
 create table hash_presized as select 1 as key;

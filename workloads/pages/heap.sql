@@ -4,6 +4,9 @@ select format('create table %I with (fillfactor = 60) as
        format('vacuum freeze %I', name)
 from unnest('{heap_insert, heap_copy, heap_delete, heap_update, heap_move, heap_lock}'::text[]) name \gexec
 alter table heap_lock add primary key (id);
+create table heap_fill as select g as id, md5(g::text) as note from generate_series(1, 600) g;
+delete from heap_fill where id between 300 and 500;
+vacuum freeze heap_fill;
 -- backup
 insert into heap_insert select g, null, repeat('x', g % 40) from generate_series(501, 900) g;
 delete from heap_delete where id % 7 = 0;
@@ -23,6 +26,7 @@ update heap_update set n = 1 where id % 20 = 2;
 update heap_update set id = -id, note = null where id % 20 = 3;
 update heap_update set n = null where id % 20 = 4;
 -- And on other pages, both all-visible and fresh.
+update heap_fill set note = 'moved' where id < 100;
 update heap_move set note = repeat('z', 1500) where id < 40;
 
 -- Prepared transactions stand in for other sessions.

@@ -228,7 +228,7 @@ impl<'a> Scanner<'a> {
             }
             // Only a logical slot from before the record could use the mapping, and a backup holds no slots.
             // PostgreSQL writes the file and removes it again at its next checkpoint.
-            Effect::LogicalRewrite(_) => {}
+            Effect::LogicalRewrite => {}
         })
         .map_err(|unsupported| RedoError::unsupported(record, unsupported))
     }

@@ -16,7 +16,7 @@ pub const HEADER_SIZE: usize = size_of::<Header>();
 const LAYOUT_VERSION: u16 = 4;
 const KNOWN_FLAGS: u16 = 0x0007;
 
-#[derive(Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
 pub struct Header {
     lsn_high: U32,

@@ -45,7 +45,7 @@ impl Special {
     }
 }
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         CREATE_INDEX => {
             let &CreateIndex { blocks_per_range, version } = redo.main()?;
@@ -81,7 +81,7 @@ pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
 }
 
 /// Block 0 gets the summary, and block 1 is the page of the range map.
-fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, insert: &Insert) -> Result<(), Unsupported> {
+fn insert(redo: &mut Redo<impl Pass>, insert: &Insert) -> Result<(), Unsupported> {
     let item = insert.item.get();
     let fresh = (redo.kind() & INIT_PAGE != 0).then_some(Special::REGULAR);
     redo.init_or_edit(0, fresh, Reader::rest, |page, summary: &[u8]| {
@@ -93,8 +93,8 @@ fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, insert: &Insert) -> Result
 }
 
 /// Points the map's entry for the range that holds `heap_block` at a summary.
-fn point_range<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+fn point_range(
+    redo: &mut Redo<impl Pass>,
     id: u8,
     heap_block: U32,
     blocks_per_range: U32,

@@ -8,7 +8,7 @@ const DELTA: u8 = 0x00;
 
 pub(super) const KINDS: &[u8] = &[DELTA];
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     if redo.kind() != DELTA {
         return Err(Unsupported::Kind);
     }

@@ -3,7 +3,6 @@
 use super::Unsupported;
 use super::pass::{Pass, Redo};
 use super::reader::{Bool, U16, U32, U64, layouts};
-use super::slotted::PageLsn;
 use super::tuple::{IndexTuples, NO_BLOCK};
 
 const UPDATE: u8 = 0x00;
@@ -18,6 +17,9 @@ pub(super) const KINDS: &[u8] = &[UPDATE, DELETE, REUSE_PAGE, SPLIT, DELETE_PAGE
 const ROOT_BLOCK: u32 = 0;
 
 layouts! {
+    /// An LSN as pages store it: two halves, the high one first.
+    struct PageLsn { high: U32, low: U32 }
+
     struct Special {
         /// When the parent learned of the page's last split.
         split_lsn: PageLsn,
@@ -44,6 +46,12 @@ layouts! {
     struct DeletePage { safe_xid: U64, downlink: U16 }
 }
 
+impl PageLsn {
+    fn new(lsn: u64) -> Self {
+        Self { high: U32::new((lsn >> 32) as u32), low: U32::new(lsn as u32) }
+    }
+}
+
 impl Special {
     const LEAF: u16 = 0x01;
     const DELETED: u16 = 0x02;
@@ -55,7 +63,7 @@ impl Special {
     const PAGE_ID: U16 = U16::new(0xFF81);
 }
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         UPDATE => update(redo),
         DELETE => delete(redo),
@@ -75,7 +83,7 @@ pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
 }
 
 /// Block 0 loses and gains tuples. Block 1 is the child whose split that completes, if any.
-fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let update: &Update = redo.main()?;
     redo.edit_with(
         0,
@@ -96,7 +104,7 @@ fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported>
 }
 
 /// An insert found dead tuples in its way.
-fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn delete(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (delete, rest) = redo.main_and_rest::<Delete>()?;
     let mut rest = redo.skip_catalog_flag(rest, 2)?;
     let deleted = rest.array(delete.deleted)?;
@@ -110,7 +118,7 @@ fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported>
 
 /// Blocks from 1 on are the resulting pages from left to right, led by the new root if the root split. Block 0 is
 /// the child whose split that completes, if any.
-fn split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn split(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let split: &Split = redo.main()?;
     let last = u8::try_from(split.pages.get()).map_err(|_| Unsupported::Blocks)?;
     let splits_root = redo.number(1)? == ROOT_BLOCK;
@@ -140,11 +148,11 @@ fn split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> 
 }
 
 /// The new value is this record's LSN, which the primary could not know when it took an image.
-fn finish_split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, child: u8) -> Result<(), Unsupported> {
+fn finish_split(redo: &mut Redo<impl Pass>, child: u8) -> Result<(), Unsupported> {
     if !redo.has(child) {
         return Ok(());
     }
-    let lsn = PageLsn::new(redo.end());
+    let lsn = PageLsn::new(redo.end().0);
     redo.edit_special_even_image(child, |special: &mut Special| {
         special.split_lsn = lsn;
         special.flags &= !Special::FOLLOW_RIGHT;

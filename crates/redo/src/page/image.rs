@@ -13,7 +13,7 @@ const PLAIN: u8 = 0xB0;
 
 pub(super) const KINDS: &[u8] = &[FOR_HINT, PLAIN];
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         PLAIN => redo.ids().try_for_each(|id| redo.image(id))?,
         // With full_page_writes off the record is still written, but without its image.

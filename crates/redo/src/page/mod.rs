@@ -24,25 +24,23 @@ mod spgist;
 mod tuple;
 pub(crate) mod visibility;
 
+use pgreel_datadir::PAGE_SIZE;
 use pgreel_wal::{Major, Record, RelFile, Rmgr};
 
 pub use error::{PageError, Unsupported};
-pub(crate) use heap::LogicalRewrite;
 use pass::{Apply, Inspect, Pass, Redo};
 use slotted::Page;
 
-const PAGE_SIZE: usize = 8192;
-
 /// Something that replaying a record does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effect<'a> {
+pub(crate) enum Effect {
     /// [`apply`] must be called for the block reference `id`.
     Block { id: u8, action: Action },
     /// [`visibility::clear`] must be called on a map page that the record does not reference, even when the work
     /// on the heap block is skipped.
     ClearVisibility { rel: RelFile, heap_block: u32, bits: u8 },
     /// A file in `pg_logical/mappings` is written.
-    LogicalRewrite(LogicalRewrite<'a>),
+    LogicalRewrite,
 }
 
 /// How a record depends on the earlier contents of a page.
@@ -68,10 +66,10 @@ pub(crate) struct Context {
 ///
 /// Effects may be reported before an error is found. They must then not be carried out.
 #[inline]
-pub(crate) fn inspect<'a>(
-    record: &Record<'a>,
+pub(crate) fn inspect(
+    record: &Record,
     major: Major,
-    effects: &mut impl FnMut(Effect<'a>),
+    effects: &mut impl FnMut(Effect),
 ) -> Result<(), Unsupported> {
     let mut redo = Redo::new(record, major, Inspect(effects));
     run(&mut redo)?;
@@ -94,7 +92,7 @@ pub(crate) fn apply(
 }
 
 #[inline]
-fn run<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn run(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.rmgr() {
         Rmgr::HEAP => heap::redo(redo),
         Rmgr::BTREE => btree::redo(redo),

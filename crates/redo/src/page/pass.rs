@@ -5,10 +5,10 @@
 //! closures of one block and skips the rest. Routines are generic over the [`Pass`], so what a pass does not run
 //! is compiled away. The rules that all blocks share, about images and LSNs, are here.
 
-use pgreel_wal::{Block, Fork, Major, Record, Rmgr};
+use pgreel_wal::{Block, Fork, Lsn, Major, Record, Rmgr};
 
 use super::reader::{Layout, Reader};
-use super::slotted::{Page, PageLsn};
+use super::slotted::Page;
 use super::{Action, Context, Effect, PageError, Unsupported, image, visibility};
 
 /// What a routine does with a block that has no image. With one, the image is restored and, unless said here,
@@ -43,17 +43,17 @@ impl Stamp {
     }
 }
 
-pub(super) trait Pass<'a> {
+pub(super) trait Pass {
     /// Whether the pass has anything to do with the block `id`.
     fn wants(&self, id: u8) -> bool;
 
-    fn report(&mut self, effect: Effect<'a>);
+    fn report(&mut self, effect: Effect);
 
     /// Handles a wanted block whose flags fit `mode`.
     fn block<T>(
         &mut self,
-        block: &Block<'a>,
-        end: u64,
+        block: &Block,
+        end: Lsn,
         mode: Mode,
         parse: impl FnOnce() -> Result<T, Unsupported>,
         change: impl FnOnce(&mut Page, T) -> Result<Stamp, PageError>,
@@ -68,22 +68,22 @@ fn has_image(block: &Block) -> bool {
 /// Checks a record and reports its effects.
 pub(super) struct Inspect<F>(pub F);
 
-impl<'a, F: FnMut(Effect<'a>)> Pass<'a> for Inspect<F> {
+impl<F: FnMut(Effect)> Pass for Inspect<F> {
     #[inline]
     fn wants(&self, _: u8) -> bool {
         true
     }
 
     #[inline]
-    fn report(&mut self, effect: Effect<'a>) {
+    fn report(&mut self, effect: Effect) {
         self.0(effect);
     }
 
     #[inline]
     fn block<T>(
         &mut self,
-        block: &Block<'a>,
-        _: u64,
+        block: &Block,
+        _: Lsn,
         mode: Mode,
         parse: impl FnOnce() -> Result<T, Unsupported>,
         _: impl FnOnce(&mut Page, T) -> Result<Stamp, PageError>,
@@ -116,12 +116,12 @@ pub(super) struct Apply<'p> {
 impl Apply<'_> {
     /// Restores the block's image if it has one, and says whether the page still needs its change.
     #[inline]
-    fn prepare(&mut self, block: &Block, end: u64, mode: Mode) -> Result<bool, PageError> {
+    fn prepare(&mut self, block: &Block, end: Lsn, mode: Mode) -> Result<bool, PageError> {
         if let Some(image) = block.image.as_ref().filter(|image| image.apply) {
             image::restore(image, self.page.bytes_mut())?;
             // An LSN would make a page of zeros look damaged.
             if !self.page.is_new() {
-                self.page.header.lsn = PageLsn::new(end);
+                self.page.header.set_lsn(end);
             }
             return Ok(mode == Mode::EditEvenImage);
         }
@@ -129,25 +129,25 @@ impl Apply<'_> {
             Mode::Init => Ok(true),
             Mode::Image | Mode::Lock => Ok(false),
             Mode::Edit | Mode::EditEvenImage if self.page.is_new() => Err(PageError::Uninitialised),
-            Mode::Edit | Mode::EditEvenImage | Mode::EditOrEmpty => Ok(self.page.header.lsn.get() < end),
+            Mode::Edit | Mode::EditEvenImage | Mode::EditOrEmpty => Ok(self.page.header.lsn() < end),
         }
     }
 }
 
-impl<'a> Pass<'a> for Apply<'_> {
+impl Pass for Apply<'_> {
     #[inline]
     fn wants(&self, id: u8) -> bool {
         id == self.block_id
     }
 
     #[inline]
-    fn report(&mut self, _: Effect<'a>) {}
+    fn report(&mut self, _: Effect) {}
 
     #[inline]
     fn block<T>(
         &mut self,
-        block: &Block<'a>,
-        end: u64,
+        block: &Block,
+        end: Lsn,
         mode: Mode,
         parse: impl FnOnce() -> Result<T, Unsupported>,
         change: impl FnOnce(&mut Page, T) -> Result<Stamp, PageError>,
@@ -157,7 +157,7 @@ impl<'a> Pass<'a> for Apply<'_> {
                 match change(self.page, parse()?)? {
                     Stamp::No => {}
                     Stamp::IfHintBitsLogged if !self.context.hint_bits_logged => {}
-                    Stamp::Yes | Stamp::IfHintBitsLogged => self.page.header.lsn = PageLsn::new(end),
+                    Stamp::Yes | Stamp::IfHintBitsLogged => self.page.header.set_lsn(end),
                 }
             }
             Ok(())
@@ -167,9 +167,9 @@ impl<'a> Pass<'a> for Apply<'_> {
 }
 
 /// A record as a redo routine sees it.
-pub(super) struct Redo<'r, 'a, P> {
+pub(super) struct Redo<'a, P> {
     pub major: Major,
-    record: &'r Record<'a>,
+    record: &'a Record<'a>,
     /// Most records have one block, and every routine asks for it more than once.
     first: Option<Block<'a>>,
     /// Sets of block ids: those in the record, and those that the routine has named.
@@ -183,9 +183,9 @@ fn bit(id: u8) -> u64 {
     1u64.unbounded_shl(id.into())
 }
 
-impl<'r, 'a, P: Pass<'a>> Redo<'r, 'a, P> {
+impl<'a, P: Pass> Redo<'a, P> {
     #[inline]
-    pub(super) fn new(record: &'r Record<'a>, major: Major, pass: P) -> Self {
+    pub(super) fn new(record: &'a Record<'a>, major: Major, pass: P) -> Self {
         let mut blocks = record.blocks();
         let first = blocks.next();
         let present =
@@ -215,8 +215,8 @@ impl<'r, 'a, P: Pass<'a>> Redo<'r, 'a, P> {
     }
 
     #[inline]
-    pub(super) fn end(&self) -> u64 {
-        self.record.end().0
+    pub(super) fn end(&self) -> Lsn {
+        self.record.end()
     }
 
     /// The main data, which must be exactly a `T`.
@@ -277,7 +277,7 @@ impl<'r, 'a, P: Pass<'a>> Redo<'r, 'a, P> {
         if covers { Ok(()) } else { Err(Unsupported::Blocks) }
     }
 
-    pub(super) fn report(&mut self, effect: Effect<'a>) {
+    pub(super) fn report(&mut self, effect: Effect) {
         self.pass.report(effect);
     }
 

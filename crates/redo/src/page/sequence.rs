@@ -10,7 +10,7 @@ pub(super) const KINDS: &[u8] = &[LOG];
 
 const MAGIC: U32 = U32::new(0x1717);
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     if redo.kind() != LOG {
         return Err(Unsupported::Kind);
     }

@@ -99,14 +99,14 @@ impl Special {
 }
 
 #[inline]
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         INSERT_LEAF => insert(redo),
         _ => redo_rare(redo),
     }
 }
 
-fn redo_rare<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn redo_rare(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         INSERT_UPPER => {
             finish_split(redo, 1)?;
@@ -148,13 +148,13 @@ fn redo_rare<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupport
 }
 
 #[inline]
-fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let number = redo.main::<U16>()?.get();
     redo.edit_with(0, index_tuple, |page, tuple| page.insert(number, tuple))
 }
 
 /// Inserts a tuple whose heap TID falls inside the posting list of the item before it.
-fn insert_into_posting<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn insert_into_posting(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let number = redo.main::<U16>()?.get();
     redo.edit_with(
         0,
@@ -169,11 +169,7 @@ fn insert_into_posting<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(),
     )
 }
 
-fn remove<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
-    removal: &Removal,
-    ends_vacuum_cycle: bool,
-) -> Result<(), Unsupported> {
+fn remove(redo: &mut Redo<impl Pass>, removal: &Removal, ends_vacuum_cycle: bool) -> Result<(), Unsupported> {
     fn positions<'a>(data: &mut Reader<'a>) -> Result<&'a [U16], Unsupported> {
         let count = data.u16()?;
         data.array(count)
@@ -201,11 +197,11 @@ fn remove<'a>(
 }
 
 /// The parent now links to the right half of a child that split.
-fn finish_split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, child: u8) -> Result<(), Unsupported> {
+fn finish_split(redo: &mut Redo<impl Pass>, child: u8) -> Result<(), Unsupported> {
     redo.edit_special(child, |special: &mut Special| special.flags &= !Special::INCOMPLETE_SPLIT)
 }
 
-fn rewrite_meta<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, id: u8) -> Result<(), Unsupported> {
+fn rewrite_meta(redo: &mut Redo<impl Pass>, id: u8) -> Result<(), Unsupported> {
     fn fill(page: &mut Page, logged: &LoggedMeta) -> Result<(), PageError> {
         page.set_contents(Meta {
             magic: 0x0005_3162.into(),

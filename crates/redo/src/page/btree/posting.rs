@@ -108,7 +108,7 @@ layouts! {
 }
 
 /// Rebuilds a leaf page with runs of equal keys merged.
-pub(super) fn deduplicate<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn deduplicate(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let count = *redo.main::<U16>()?;
     redo.edit_with(
         0,

@@ -2,7 +2,7 @@
 
 use super::{NO_SIBLING, SPLIT_LEFT, Special, finish_split, posting, rewrite_meta};
 use crate::page::pass::{Pass, Redo};
-use crate::page::reader::{Reader, U16, U32, layouts};
+use crate::page::reader::{U16, U32, layouts};
 use crate::page::slotted::Page;
 use crate::page::tuple::{IndexTupleHeader, IndexTuples, index_tuple};
 use crate::page::{PageError, Unsupported};
@@ -23,7 +23,7 @@ layouts! {
 
 /// Block 0 splits and keeps the left half, block 1 gets the right, block 2 is the old right sibling, and block 3
 /// is the child whose split caused this one.
-pub(super) fn split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn split(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let split: &Split = redo.main()?;
     let level = split.level.get();
     let new_goes_left = redo.kind() == SPLIT_LEFT;
@@ -85,7 +85,7 @@ fn fill_left(
 }
 
 /// Block 0 is the root, block 1 the left half of the old root if there was one, and block 2 the metapage.
-pub(super) fn new_root<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn new_root(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let level = redo.main::<NewRoot>()?.level.get();
     init_with_items(redo, 0, Special::new(NO_SIBLING, NO_SIBLING, level, Special::ROOT))?;
     if level > 0 {
@@ -95,15 +95,11 @@ pub(super) fn new_root<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(),
 }
 
 /// Builds a page from its item area, which is logged as it lay in memory, without the line pointers.
-fn init_with_items<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
-    id: u8,
-    special: Special,
-) -> Result<(), Unsupported> {
+fn init_with_items(redo: &mut Redo<impl Pass>, id: u8, special: Special) -> Result<(), Unsupported> {
     redo.init_with(
         id,
         special,
-        |data: &mut Reader<'a>| Ok((data.len(), IndexTuples::rest(data)?)),
+        |data| Ok((data.len(), IndexTuples::rest(data)?)),
         |page, (len, tuples)| page.fill_backwards(tuples, len),
     )
 }

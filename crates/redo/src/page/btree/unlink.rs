@@ -32,7 +32,7 @@ layouts! {
 }
 
 /// Block 0 is the leaf, and block 1 the parent of its branch.
-pub(super) fn mark_half_dead<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn mark_half_dead(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let mark: &MarkHalfDead = redo.main()?;
     redo.edit(1, |page| {
         // The right sibling takes over the key space: its downlink moves under the deleted branch's key.
@@ -46,7 +46,7 @@ pub(super) fn mark_half_dead<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Resu
 }
 
 /// Block 0 is the page, blocks 1 and 2 are its siblings, and block 3 is the leaf if the page lies above it.
-pub(super) fn unlink<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn unlink(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let unlink: &Unlink = redo.main()?;
     if unlink.left != NO_SIBLING {
         redo.edit_special(1, |special: &mut Special| special.right = unlink.right)?;
@@ -62,11 +62,7 @@ pub(super) fn unlink<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
 }
 
 /// A half-dead leaf holds only a high key without columns, which points to the top of its branch.
-fn rewrite_leaf<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
-    id: u8,
-    leaf: &HalfDeadLeaf,
-) -> Result<(), Unsupported> {
+fn rewrite_leaf(redo: &mut Redo<impl Pass>, id: u8, leaf: &HalfDeadLeaf) -> Result<(), Unsupported> {
     let high_key = IndexTupleHeader {
         tid: Tid::new(leaf.top_parent.get(), 0),
         info: U16::new(size_of::<IndexTupleHeader>() as u16 | TID_REPURPOSED),

@@ -31,7 +31,7 @@ fn set_data_len(page: &mut Page, len: usize) {
     page.header.lower.set((DATA_START + len) as u16);
 }
 
-pub(super) fn create_tree<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn create_tree(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (len, mut rest) = redo.main_and_rest::<U32>()?;
     let segments = rest.bytes(len.get() as usize)?;
     rest.finish()?;
@@ -42,7 +42,7 @@ pub(super) fn create_tree<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<
     })
 }
 
-pub(super) fn edit_leaf<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn edit_leaf(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     redo.edit_with(0, Edits::parse, |page, edits| {
         // Only pg_upgrade can bring such a page here, so no supported server could test its conversion.
         if page.special::<Special>()?.flags & Special::COMPRESSED == 0 {
@@ -75,8 +75,8 @@ fn edit_downlinks(
     Ok(())
 }
 
-pub(super) fn insert_downlink<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+pub(super) fn insert_downlink(
+    redo: &mut Redo<impl Pass>,
     right_child: SplitBlock,
 ) -> Result<(), Unsupported> {
     redo.edit_with(0, Reader::take, |page, insert: &InsertDownlink| {
@@ -90,7 +90,7 @@ pub(super) fn insert_downlink<'a>(
 }
 
 /// Block 0 is the page, block 1 its parent and block 2 its left sibling.
-pub(super) fn delete_page<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn delete_page(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let delete: &DeletePage = redo.main()?;
     redo.edit_special(2, |special: &mut Special| special.right = delete.right)?;
     redo.edit(0, |page| {

@@ -67,7 +67,7 @@ impl Special {
     }
 }
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         INSERT => insert(redo),
         SPLIT => split(redo),
@@ -89,7 +89,7 @@ pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
 }
 
 /// Block 0 gains something. If it is an inner page, block 1 is the child that split.
-fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (flags, mut rest) = redo.main_and_rest::<U16>()?;
     let flags = known_flags(flags.get(), IS_DATA | IS_LEAF)?;
     let right_child = if flags & IS_LEAF == 0 {
@@ -106,10 +106,7 @@ fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported>
     }
 }
 
-fn insert_entry<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
-    right_child: Option<SplitBlock>,
-) -> Result<(), Unsupported> {
+fn insert_entry(redo: &mut Redo<impl Pass>, right_child: Option<SplitBlock>) -> Result<(), Unsupported> {
     redo.edit_with(
         0,
         |data| Ok((data.take::<InsertEntry>()?, index_tuple(data)?)),
@@ -128,7 +125,7 @@ fn insert_entry<'a>(
 }
 
 /// Blocks 0 and 1 are the halves and block 2 a new root. Block 3 is the child whose split caused this one.
-fn split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn split(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let flags = known_flags(redo.main::<Split>()?.flags.get(), IS_DATA | IS_LEAF | IS_ROOT)?;
     if flags & IS_LEAF == 0 {
         finish_split(redo, 3)?;
@@ -137,6 +134,6 @@ fn split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> 
     (0..pages).try_for_each(|id| redo.image(id))
 }
 
-fn finish_split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, child: u8) -> Result<(), Unsupported> {
+fn finish_split(redo: &mut Redo<impl Pass>, child: u8) -> Result<(), Unsupported> {
     redo.edit_special(child, |special: &mut Special| special.flags &= !Special::INCOMPLETE_SPLIT)
 }

@@ -25,12 +25,12 @@ layouts! {
     struct DeletePages { meta: Meta, pages: U32, _pad: [u8; 4] }
 }
 
-fn rewrite_meta<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, meta: Meta) -> Result<(), Unsupported> {
+fn rewrite_meta(redo: &mut Redo<impl Pass>, meta: Meta) -> Result<(), Unsupported> {
     redo.init(0, Special::new(Special::META), |page| page.set_contents(meta))
 }
 
 /// Block 1, if there is one, is the list's last page. It gains either a row's tuples or a link to new pages.
-pub(super) fn update_meta<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn update_meta(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let update: &UpdateMeta = redo.main()?;
     rewrite_meta(redo, update.meta)?;
     if update.tuples != 0 {
@@ -50,7 +50,7 @@ pub(super) fn update_meta<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<
 }
 
 /// Builds one of the pages that hold a single row's tuples. The row counts on the last of them.
-pub(super) fn insert_page<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn insert_page(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let insert: &InsertPage = redo.main()?;
     let special = if insert.right == NO_BLOCK {
         Special { count: 1.into(), ..Special::new(Special::LIST | Special::LIST_HAS_WHOLE_ROWS) }
@@ -66,7 +66,7 @@ pub(super) fn insert_page<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<
 }
 
 /// The blocks from 1 on leave the head of the list.
-pub(super) fn delete_pages<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn delete_pages(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let delete: &DeletePages = redo.main()?;
     rewrite_meta(redo, delete.meta)?;
     let last = u8::try_from(delete.pages.get()).map_err(|_| Unsupported::Blocks)?;

@@ -76,7 +76,7 @@ impl Special {
     }
 }
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         INIT_META => {
             let init = redo.main()?;
@@ -121,8 +121,8 @@ pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
     }
 }
 
-fn edit_meta<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+fn edit_meta(
+    redo: &mut Redo<impl Pass>,
     id: u8,
     change: impl FnOnce(&mut Meta) -> Result<(), PageError>,
 ) -> Result<(), Unsupported> {
@@ -130,7 +130,7 @@ fn edit_meta<'a>(
 }
 
 /// Adds to the tuple count on the metapage, which is block 1.
-fn count_tuples<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, added: f64) -> Result<(), Unsupported> {
+fn count_tuples(redo: &mut Redo<impl Pass>, added: f64) -> Result<(), Unsupported> {
     edit_meta(redo, 1, |meta| {
         meta.tuples.set(meta.tuples.get() + added);
         Ok(())
@@ -138,7 +138,7 @@ fn count_tuples<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, added: f64) -> Resul
 }
 
 /// Block 0 is the bucket that splits, block 1 the new bucket, and block 2 the metapage.
-fn split_allocate<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn split_allocate(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const HAS_MASKS: u8 = 0x01;
     const HAS_SPLIT_POINT: u8 = 0x02;
 
@@ -173,7 +173,7 @@ fn split_allocate<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsu
 }
 
 /// Block 1 loses tuples. Block 0 is the first page of its bucket, unless that is the same page.
-fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn delete(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let delete: &Delete = redo.main()?;
     if !delete.is_first_page.get() {
         redo.lock(0)?;
@@ -187,7 +187,7 @@ fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported>
 }
 
 /// An insert found dead tuples in its way.
-fn vacuum_one_page<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn vacuum_one_page(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (vacuum, mut rest) = redo.main_and_rest::<VacuumOnePage>()?;
     let deleted = rest.array(vacuum.deleted)?;
     rest.finish()?;

@@ -15,15 +15,11 @@ layouts! {
 
     struct Move { tuples: U16, target_is_first_page: Bool }
 
-    struct Squeeze { previous: U32, next: U32, moved: Move, target_is_previous: Bool }
+    struct Squeeze { _previous: U32, next: U32, moved: Move, target_is_previous: Bool }
 }
 
 /// Builds a bitmap page with every bit set.
-pub(super) fn init_bitmap<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
-    id: u8,
-    len: U16,
-) -> Result<(), Unsupported> {
+pub(super) fn init_bitmap(redo: &mut Redo<impl Pass>, id: u8, len: U16) -> Result<(), Unsupported> {
     if usize::from(len) > BITMAP_ROOM {
         return Err(Unsupported::Length);
     }
@@ -34,7 +30,7 @@ pub(super) fn init_bitmap<'a>(
     })
 }
 
-fn set_bit<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, id: u8, in_use: bool) -> Result<(), Unsupported> {
+fn set_bit(redo: &mut Redo<impl Pass>, id: u8, in_use: bool) -> Result<(), Unsupported> {
     redo.edit_with(id, Reader::u32, |page, bit| {
         let byte =
             page.contents::<[u8; BITMAP_ROOM]>()?.get_mut(bit as usize / 8).ok_or(PageError::Layout)?;
@@ -45,7 +41,7 @@ fn set_bit<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, id: u8, in_use: bool) -> 
 
 /// Block 0 is the new page and block 1 the chain's old end. Block 2 is the bitmap if a free page was found, block 3
 /// a new bitmap if all were full, and block 4 the metapage.
-pub(super) fn add<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn add(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let add: &Add = redo.main()?;
     let (new, previous) = (redo.number(0)?, redo.number(1)?);
     let special = Special { previous: previous.into(), ..Special::new(Special::OVERFLOW) };
@@ -76,9 +72,9 @@ pub(super) fn add<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsu
 
 impl Move {
     /// Block 1 receives the tuples, and then `also` changes it.
-    fn fill_target<'a>(
+    fn fill_target(
         &self,
-        redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+        redo: &mut Redo<impl Pass>,
         also: impl FnOnce(&mut Page) -> Result<(), PageError>,
     ) -> Result<(), Unsupported> {
         redo.edit_with(
@@ -95,22 +91,22 @@ impl Move {
     }
 
     /// Block 0 is the first page of the bucket, unless that is the target.
-    fn lock_bucket<'a>(&self, redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+    fn lock_bucket(&self, redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
         if self.target_is_first_page.get() { Ok(()) } else { redo.lock(0) }
     }
 }
 
 /// Moves some tuples from block 2 to an earlier page of its chain.
-pub(super) fn move_tuples<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn move_tuples(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let moved: &Move = redo.main()?;
     moved.lock_bucket(redo)?;
     moved.fill_target(redo, |_| Ok(()))?;
     redo.edit_with(2, Reader::rest, |page, deleted| page.remove_many(deleted))
 }
 
-/// Moves the last tuples off block 2 and frees it. Blocks 3 and 4 are its neighbours, block 5 is its bitmap, and
-/// block 6 the metapage.
-pub(super) fn squeeze<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+/// Moves the last tuples off block 2, the end of its chain, and frees it. Block 3 is the page before it, block 5
+/// its bitmap, and block 6 the metapage. Block 4 would be the page after it, which no server has reason to write.
+pub(super) fn squeeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let squeeze: &Squeeze = redo.main()?;
     let target_is_previous = squeeze.target_is_previous.get();
     squeeze.moved.lock_bucket(redo)?;
@@ -131,9 +127,6 @@ pub(super) fn squeeze<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), 
     })?;
     if !target_is_previous {
         redo.edit_special(3, |special: &mut Special| special.next = squeeze.next)?;
-    }
-    if redo.has(4) {
-        redo.edit_special(4, |special: &mut Special| special.previous = squeeze.previous)?;
     }
     set_bit(redo, 5, false)?;
     if redo.has(6) {

@@ -9,7 +9,7 @@ use super::tuple::{LoggedHeader, TUPLE_HEADER_SIZE, TupleHeader, XmaxBits, mark_
 use super::{HOT_UPDATE, INIT_PAGE, MAX_TUPLES, clear_on_map_page, clear_visibility};
 use crate::page::pass::{Pass, Redo};
 use crate::page::reader::{Reader, U16, U32, known_flags, layouts};
-use crate::page::slotted::{Header, Page};
+use crate::page::slotted::Page;
 use crate::page::tuple::Tid;
 use crate::page::visibility::{BOTH_BITS, map_block};
 use crate::page::{PageError, Unsupported};
@@ -52,7 +52,7 @@ fn add_tuple(page: &mut Page, header: TupleHeader, body: &[u8]) -> Result<(), Pa
 }
 
 #[inline]
-pub(super) fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let insert: &Insert = redo.main()?;
     let was_all_visible = known_flags(insert.flags, WAS_ALL_VISIBLE | FOR_DECODING)? & WAS_ALL_VISIBLE != 0;
     if was_all_visible {
@@ -65,7 +65,7 @@ pub(super) fn insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
         |data| Ok((data.take()?, data.rest()?)),
         |page, (logged, body)| {
             if was_all_visible {
-                page.header.set_flag(Header::ALL_VISIBLE, false);
+                page.set_flag(Page::ALL_VISIBLE, false);
             }
             add_tuple(page, TupleHeader::new(logged, xid, U32::ZERO, tid), body)
         },
@@ -83,7 +83,7 @@ fn packed_tuple<'a>(data: &mut Reader<'a>) -> Result<(&'a LoggedHeader, &'a [u8]
     Ok(tuple)
 }
 
-pub(super) fn multi_insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn multi_insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (insert, mut rest) = redo.main_and_rest::<MultiInsert>()?;
     let flags = known_flags(insert.flags, WAS_ALL_VISIBLE | FOR_DECODING | ALL_FROZEN)?;
     let fresh = fresh_page(redo.kind());
@@ -105,7 +105,7 @@ pub(super) fn multi_insert<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result
                 add_tuple(page, TupleHeader::new(logged, xid, U32::ZERO, Tid::new(block, number)), body)?;
             }
             if flags & (WAS_ALL_VISIBLE | ALL_FROZEN) != 0 {
-                page.header.set_flag(Header::ALL_VISIBLE, flags & ALL_FROZEN != 0);
+                page.set_flag(Page::ALL_VISIBLE, flags & ALL_FROZEN != 0);
             }
             Ok(())
         },
@@ -175,7 +175,7 @@ impl<'a> NewVersion<'a> {
 
 /// Block 0 gets the new version. Block 1 holds the old, unless that is on the same page.
 #[inline]
-pub(super) fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (update, rest) = redo.main_and_rest::<Update>()?;
     known_flags(update.flags, Update::KNOWN)?;
     if !update.has(Update::HAS_OLD_TUPLE_OR_KEY) {
@@ -199,7 +199,7 @@ pub(super) fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
         let data_offset = usize::from(old.data_offset);
         mark_prunable(page, xid);
         if update.has(Update::OLD_WAS_ALL_VISIBLE) {
-            page.header.set_flag(Header::ALL_VISIBLE, false);
+            page.set_flag(Page::ALL_VISIBLE, false);
         }
         Ok::<_, PageError>(data_offset)
     };
@@ -218,7 +218,7 @@ pub(super) fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
         |data| NewVersion::parse(data, update),
         |page, new| {
             if update.has(Update::NEW_WAS_ALL_VISIBLE) {
-                page.header.set_flag(Header::ALL_VISIBLE, false);
+                page.set_flag(Page::ALL_VISIBLE, false);
             }
             let header = TupleHeader::new(new.header, xid, update.new_xmax, tid);
             if !same_page {
@@ -233,8 +233,8 @@ pub(super) fn update<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
 
 /// Newer minors of 17 and 18 reference the new version's map page as block 2, and the old one's as block 3 unless
 /// block 2 covers it too.
-fn clear_visibility_for_update<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+fn clear_visibility_for_update(
+    redo: &mut Redo<impl Pass>,
     update: &Update,
     old_id: u8,
 ) -> Result<(), Unsupported> {

@@ -9,7 +9,7 @@ use pgreel_wal::Major;
 
 use super::pass::{Mode, Pass, Redo, Stamp, no_data};
 use super::reader::{U32, U64, known_flags, layouts};
-use super::slotted::{Header, Page};
+use super::slotted::Page;
 use super::visibility::{self, BOTH_BITS};
 use super::{Effect, PAGE_SIZE, Unsupported};
 
@@ -47,7 +47,7 @@ pub(super) const KINDS2: &[u8] =
 const MAX_TUPLES: u16 = 291;
 
 #[inline]
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         INSERT | INSERT_INIT => insert::insert(redo),
         UPDATE | UPDATE_INIT | HOT_UPDATE => insert::update(redo),
@@ -60,7 +60,7 @@ pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
     }
 }
 
-pub(super) fn redo2<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo2(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         PRUNE | VACUUM | FREEZE if redo.major >= Major::V17 => prune::prune_and_freeze(redo),
         PRUNE => prune::prune(redo),
@@ -80,7 +80,7 @@ pub(super) fn redo2<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Un
 pub(super) fn free_space(page: &Page) -> Option<usize> {
     let bounds = page.bounds().ok().filter(|bounds| bounds.special == PAGE_SIZE)?;
     let has_pointer = page.item_count() < MAX_TUPLES
-        || page.header.flags & Header::HAS_FREE_POINTERS != 0
+        || page.header.flags & Page::HAS_FREE_POINTERS != 0
             && page.pointers().iter().any(|pointer| !pointer.is_used());
     Some(if has_pointer { (bounds.upper - bounds.lower).saturating_sub(4) } else { 0 })
 }
@@ -88,7 +88,7 @@ pub(super) fn free_space(page: &Page) -> Option<usize> {
 /// Clears visibility bits for the heap page that is block 0.
 ///
 /// Newer minors of 17 and 18 reference the map page as block 1. All others leave it implied.
-fn clear_visibility<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, bits: u8) -> Result<(), Unsupported> {
+fn clear_visibility(redo: &mut Redo<impl Pass>, bits: u8) -> Result<(), Unsupported> {
     if redo.major >= Major::V17 && redo.has(1) {
         clear_on_map_page(redo, 1, &[redo.number(0)?], bits)
     } else {
@@ -96,8 +96,8 @@ fn clear_visibility<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, bits: u8) -> Res
     }
 }
 
-fn clear_on_map_page<'a>(
-    redo: &mut Redo<'_, 'a, impl Pass<'a>>,
+fn clear_on_map_page(
+    redo: &mut Redo<impl Pass>,
     id: u8,
     heap_blocks: &[u32],
     bits: u8,
@@ -117,27 +117,18 @@ layouts! {
 
     struct Truncate { _database: U32, relations: U32, _flags: [u8; 4] }
 
-    struct Rewrite {
-        mapped_xid: U32,
-        database: U32,
-        relation: U32,
-        _pad: [u8; 4],
-        offset: U64,
-        mappings: U32,
-        _pad2: [u8; 4],
-        start_lsn: U64,
-    }
+    struct Rewrite { _file: [u8; 16], _offset: U64, mappings: U32, _pad: [u8; 4], _start_lsn: U64 }
 }
 
 /// Block 0 is the map page and block 1 the heap page.
-fn visible<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn visible(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const CATALOG_RELATION: u8 = 0x04;
     let known = if redo.major >= Major::V16 { BOTH_BITS | CATALOG_RELATION } else { BOTH_BITS };
     let bits = known_flags(redo.main::<Visible>()?.flags, known)? & BOTH_BITS;
     let heap_block = redo.number(1)?;
     redo.check_map_covers(0, heap_block)?;
     redo.block(1, Mode::Edit, no_data, |page, ()| {
-        page.header.set_flag(Header::ALL_VISIBLE, true);
+        page.set_flag(Page::ALL_VISIBLE, true);
         Ok(Stamp::IfHintBitsLogged)
     })?;
     redo.block(0, Mode::EditOrEmpty, no_data, |page, ()| {
@@ -146,50 +137,17 @@ fn visible<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported
 }
 
 /// Only logical decoding reads this. The files are replaced through storage and commit records.
-fn truncate<'a>(redo: &Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+fn truncate(redo: &Redo<impl Pass>) -> Result<(), Unsupported> {
     let (truncate, mut rest) = redo.main_and_rest::<Truncate>()?;
     rest.array::<U32>(truncate.relations.get() as usize)?;
     rest.finish()
 }
 
 /// Part of a file that maps the old places of a rewritten catalog's tuples to the new, for logical decoding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LogicalRewrite<'a> {
-    database: u32,
-    relation: u32,
-    start_lsn: u64,
-    mapped_xid: u32,
-    xid: u32,
-    /// The file is created if need be and its length set to this. Then `data` is appended.
-    pub(crate) offset: u64,
-    pub(crate) data: &'a [u8],
-}
-
-impl LogicalRewrite<'_> {
-    /// The file's name in `pg_logical/mappings`.
-    pub(crate) fn file_name(&self) -> String {
-        let Self { database, relation, start_lsn, mapped_xid, xid, .. } = *self;
-        format!(
-            "map-{database:x}-{relation:x}-{:X}_{:X}-{mapped_xid:x}-{xid:x}",
-            start_lsn >> 32,
-            start_lsn as u32
-        )
-    }
-}
-
-fn rewrite<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
-    const MAPPING_SIZE: usize = 36;
+fn rewrite(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (rewrite, mut rest) = redo.main_and_rest::<Rewrite>()?;
-    let data = rest.bytes(rewrite.mappings.get() as usize * MAPPING_SIZE)?;
+    rest.array::<[u8; 36]>(rewrite.mappings.get() as usize)?;
     rest.finish()?;
-    redo.report(Effect::LogicalRewrite(LogicalRewrite {
-        database: rewrite.database.get(),
-        relation: rewrite.relation.get(),
-        start_lsn: rewrite.start_lsn.get(),
-        mapped_xid: rewrite.mapped_xid.get(),
-        xid: redo.xid(),
-        offset: rewrite.offset.get(),
-        data,
-    }));
+    redo.report(Effect::LogicalRewrite);
     Ok(())
 }

@@ -6,7 +6,7 @@ use super::clear_visibility;
 use super::tuple::{TupleHeader, XmaxBits, mark_prunable};
 use crate::page::pass::{Pass, Redo};
 use crate::page::reader::{U16, U32, known_flags, layouts};
-use crate::page::slotted::Header;
+use crate::page::slotted::Page;
 use crate::page::tuple::{NO_BLOCK, Tid};
 use crate::page::visibility::{ALL_FROZEN, BOTH_BITS};
 use crate::page::{PageError, Unsupported};
@@ -22,7 +22,7 @@ layouts! {
 /// The successor of a row that an update moved to another partition.
 const IN_ANOTHER_PARTITION: Tid = Tid::new(NO_BLOCK, 0xFFFD);
 
-pub(super) fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn delete(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const WAS_ALL_VISIBLE: u8 = 0x01;
     const HAS_OLD_TUPLE_OR_KEY: u8 = 0x06;
     const ABORTS_SPECULATION: u8 = 0x08;
@@ -54,7 +54,7 @@ pub(super) fn delete<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
         tuple.next = if flags & MOVES_PARTITION != 0 { IN_ANOTHER_PARTITION } else { tid };
         mark_prunable(page, xid);
         if flags & WAS_ALL_VISIBLE != 0 {
-            page.header.set_flag(Header::ALL_VISIBLE, false);
+            page.set_flag(Page::ALL_VISIBLE, false);
         }
         Ok(())
     })
@@ -68,7 +68,7 @@ pub(super) enum Version {
     Successor,
 }
 
-pub(super) fn lock<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, version: Version) -> Result<(), Unsupported> {
+pub(super) fn lock(redo: &mut Redo<impl Pass>, version: Version) -> Result<(), Unsupported> {
     const WAS_ALL_FROZEN: u8 = 0x01;
 
     let lock: &SetXmax = redo.main()?;
@@ -93,7 +93,7 @@ pub(super) fn lock<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>, version: Version)
 }
 
 /// A speculative insertion went through.
-pub(super) fn confirm<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn confirm(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let item = redo.main::<U16>()?.get();
     let tid = Tid::new(redo.number(0)?, item);
     redo.edit(0, |page| {
@@ -102,7 +102,7 @@ pub(super) fn confirm<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), 
     })
 }
 
-pub(super) fn inplace<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn inplace(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (item, mut rest) = redo.main_and_rest::<U16>()?;
     let item = item.get();
     if redo.major >= Major::V18 {

@@ -106,13 +106,13 @@ impl Pruning<'_> {
     }
 }
 
-fn main_before_17<'a, T: Layout>(redo: &Redo<'_, 'a, impl Pass<'a>>) -> Result<&'a T, Unsupported> {
+fn main_before_17<'a, T: Layout>(redo: &Redo<'a, impl Pass>) -> Result<&'a T, Unsupported> {
     let (main, rest) = redo.main_and_rest()?;
     redo.skip_catalog_flag(rest, 1)?.finish()?;
     Ok(main)
 }
 
-pub(super) fn prune<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn prune(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let prune: &Prune = main_before_17(redo)?;
     redo.edit_with(
         0,
@@ -124,7 +124,7 @@ pub(super) fn prune<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Un
     )
 }
 
-pub(super) fn vacuum<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn vacuum(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let count = *redo.main::<U16>()?;
     redo.edit_with(
         0,
@@ -133,7 +133,7 @@ pub(super) fn vacuum<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), U
     )
 }
 
-pub(super) fn freeze_tuples<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn freeze_tuples(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let freeze: &Freeze = main_before_17(redo)?;
     redo.edit_with(
         0,
@@ -151,7 +151,7 @@ pub(super) fn freeze_tuples<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Resul
     )
 }
 
-pub(super) fn freeze_by_plan<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn freeze_by_plan(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let freeze: &Freeze = main_before_17(redo)?;
     redo.edit_with(
         0,
@@ -160,7 +160,7 @@ pub(super) fn freeze_by_plan<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Resu
     )
 }
 
-pub(super) fn prune_and_freeze<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn prune_and_freeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const CLEANUP_LOCK: u8 = 0x04;
     const HAS_CONFLICT_HORIZON: u8 = 0x08;
     const HAS_PLANS: u8 = 0x10;

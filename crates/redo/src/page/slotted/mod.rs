@@ -7,12 +7,13 @@ mod remove;
 
 use std::ops::Range;
 
+pub(super) use pgreel_datadir::page::HEADER_SIZE;
+use pgreel_datadir::page::Header;
+
 use super::reader::{Layout, U16, U32, layouts};
 use super::{PAGE_SIZE, PageError};
 
-pub(super) const HEADER_SIZE: usize = size_of::<Header>();
 const POINTER_SIZE: usize = size_of::<LinePointer>();
-const LAYOUT_VERSION: u16 = 4;
 
 /// Items start at multiples of 8 bytes.
 pub(super) const fn align(len: usize) -> usize {
@@ -20,45 +21,10 @@ pub(super) const fn align(len: usize) -> usize {
 }
 
 layouts! {
-    /// An LSN as pages store it: two halves, the high one first.
-    pub(super) struct PageLsn { high: U32, low: U32 }
-
-    pub(super) struct Header {
-        pub lsn: PageLsn,
-        _checksum: U16,
-        pub flags: U16,
-        /// The end of the line pointers.
-        pub lower: U16,
-        /// The start of the items.
-        pub upper: U16,
-        pub special: U16,
-        size_and_version: U16,
-        pub prune_xid: U32,
-    }
-
     pub(super) struct Page { pub header: Header, body: [u8; PAGE_SIZE - HEADER_SIZE] }
 
     /// 15 bits of offset, 2 of state and 15 of length.
     pub(super) struct LinePointer { bits: U32 }
-}
-
-impl PageLsn {
-    pub(super) fn new(lsn: u64) -> Self {
-        Self { high: U32::new((lsn >> 32) as u32), low: U32::new(lsn as u32) }
-    }
-
-    pub(super) fn get(self) -> u64 {
-        u64::from(self.high.get()) << 32 | u64::from(self.low.get())
-    }
-}
-
-impl Header {
-    pub(super) const HAS_FREE_POINTERS: u16 = 0x01;
-    pub(super) const ALL_VISIBLE: u16 = 0x04;
-
-    pub(super) fn set_flag(&mut self, flag: u16, on: bool) {
-        self.flags.set(if on { self.flags.get() | flag } else { self.flags.get() & !flag });
-    }
 }
 
 impl LinePointer {
@@ -125,6 +91,9 @@ impl Bounds {
 }
 
 impl Page {
+    pub(super) const HAS_FREE_POINTERS: u16 = 0x01;
+    pub(super) const ALL_VISIBLE: u16 = 0x04;
+
     #[inline]
     pub(super) fn new(bytes: &mut [u8; PAGE_SIZE]) -> &mut Self {
         zerocopy::transmute_mut!(bytes)
@@ -143,17 +112,20 @@ impl Page {
     /// Makes this an empty page with the given special area: `()` for none.
     pub(super) fn init<S: Layout>(&mut self, special: S) {
         let start = PAGE_SIZE - align(size_of::<S>());
-        self.bytes_mut().fill(0);
+        pgreel_datadir::page::init(self.bytes_mut());
         self.bytes_mut()[start..][..size_of::<S>()].copy_from_slice(special.as_bytes());
-        self.header.lower.set(HEADER_SIZE as u16);
         self.header.upper.set(start as u16);
         self.header.special.set(start as u16);
-        self.header.size_and_version.set(PAGE_SIZE as u16 | LAYOUT_VERSION);
     }
 
     #[inline]
     pub(super) fn is_new(&self) -> bool {
         self.header.upper == 0
+    }
+
+    #[inline]
+    pub(super) fn set_flag(&mut self, flag: u16, on: bool) {
+        self.header.flags = if on { self.header.flags | flag } else { self.header.flags & !flag };
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Header, LinePointer, Page, PageError, U16, align};
+use super::{LinePointer, Page, PageError, U16, align};
 
 impl Page {
     /// Removes an item and renumbers the later ones.
@@ -88,7 +88,7 @@ impl Page {
             }
         }
         self.set_item_count(count);
-        self.header.set_flag(Header::HAS_FREE_POINTERS, used < count);
+        self.set_flag(Self::HAS_FREE_POINTERS, used < count);
         self.repack()
     }
 
@@ -99,7 +99,7 @@ impl Page {
         let kept = &pointers[..count.min(pointers.len())];
         let (count, has_free) = (kept.len(), kept.iter().any(|pointer| !pointer.is_used()));
         self.set_item_count(count);
-        self.header.set_flag(Header::HAS_FREE_POINTERS, has_free);
+        self.set_flag(Self::HAS_FREE_POINTERS, has_free);
     }
 
     /// Lays the items out downwards from the special area, in the order of their numbers.

@@ -55,7 +55,7 @@ layouts! {
 }
 
 /// Block 0 gains a leaf tuple. If that starts a chain, block 1 holds the parent.
-pub(super) fn add_leaf<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn add_leaf(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<AddLeaf>()?;
     let tuple = leaf_tuple(&mut rest)?;
     rest.finish()?;
@@ -75,7 +75,7 @@ pub(super) fn add_leaf<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(),
 }
 
 /// A chain moves from block 0 to block 1, and gains a new head. Block 2 holds the parent.
-pub(super) fn move_leaves<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn move_leaves(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<MoveLeaves>()?;
     let count = if main.replaces_dead.get() { 1 } else { usize::from(main.moved) + 1 };
     let old_items = rest.array(main.moved)?;
@@ -92,7 +92,7 @@ pub(super) fn move_leaves<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<
 }
 
 /// An inner tuple on block 0 grows. If it no longer fits it moves to block 1, and its parent must follow.
-pub(super) fn add_node<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn add_node(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<AddNode>()?;
     let tuple = inner_tuple(&mut rest)?;
     rest.finish()?;
@@ -118,7 +118,7 @@ pub(super) fn add_node<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(),
 }
 
 /// An inner tuple on block 0 becomes two levels. The lower one may go to block 1.
-pub(super) fn split_tuple<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn split_tuple(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<SplitTuple>()?;
     let (prefix, postfix) = (inner_tuple(&mut rest)?, inner_tuple(&mut rest)?);
     rest.finish()?;
@@ -134,7 +134,7 @@ pub(super) fn split_tuple<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<
 
 /// A chain on block 0 is divided into chains there and on block 1, under a new inner tuple on block 2. Block 3
 /// holds the parent, unless block 2 does. When the root splits it becomes block 2, and there is no block 0.
-pub(super) fn pick_split<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn pick_split(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<PickSplit>()?;
     let old_items = rest.array(main.deleted)?;
     let new_items: &[U16] = rest.array(main.inserted)?;

@@ -46,7 +46,7 @@ impl Special {
     }
 }
 
-pub(super) fn redo<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
         ADD_LEAF => insert::add_leaf(redo),
         MOVE_LEAVES => insert::move_leaves(redo),

@@ -19,7 +19,7 @@ layouts! {
     }
 }
 
-pub(super) fn leaf<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn leaf(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<VacuumLeaf>()?;
     let mut list = |count| rest.array::<U16>(count);
     let (dead, placeholders) = (list(main.dead)?, list(main.placeholders)?);
@@ -40,14 +40,14 @@ pub(super) fn leaf<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Uns
 }
 
 /// A root that is still a leaf has no chains, and nothing points to its items.
-pub(super) fn root<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn root(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, mut rest) = redo.main_and_rest::<VacuumRoot>()?;
     let deleted = rest.array(main.deleted)?;
     rest.finish()?;
     redo.edit(0, |page| page.remove_many(deleted))
 }
 
-pub(super) fn redirects<'a>(redo: &mut Redo<'_, 'a, impl Pass<'a>>) -> Result<(), Unsupported> {
+pub(super) fn redirects(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (main, rest) = redo.main_and_rest::<VacuumRedirects>()?;
     let mut rest = redo.skip_catalog_flag(rest, 2)?;
     let expired: &[U16] = rest.array(main.expired)?;
