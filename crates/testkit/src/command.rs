@@ -1,9 +1,11 @@
 //! Running programs in a clean environment.
 
 use std::ffi::OsStr;
-use std::fmt;
 use std::io::{Seek, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::{fmt, fs};
 
 /// Variables that could point a test at the developer's own servers, repositories or cloud accounts.
 const SCRUBBED: [&str; 7] = ["PG", "AWS_", "AZURE_", "GOOGLE_", "WALG_", "MINIO_", "XDG_"];
@@ -19,10 +21,25 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
             command.env_remove(name);
         }
     }
-    let home = crate::cache().join("home");
-    command.current_dir(&home).env("HOME", home).env("LC_ALL", "C").stdin(Stdio::null());
+    let home = home();
+    command.current_dir(home).env("HOME", home).env("LC_ALL", "C").stdin(Stdio::null());
     command.env_remove("USER").env_remove("LOGNAME").env_remove("TMPDIR");
     command
+}
+
+fn home() -> &'static Path {
+    static HOME: LazyLock<PathBuf> = LazyLock::new(|| {
+        let home = crate::cache().join("home");
+        // The host's own settings may name a real server. A user's file, though empty, is read instead.
+        if Path::new("/etc/pgreel").exists() {
+            let dir = home.join(".config/pgreel");
+            fs::create_dir_all(&dir)
+                .and_then(|()| fs::write(dir.join("pgreel.toml"), ""))
+                .expect("hide /etc/pgreel");
+        }
+        home
+    });
+    &HOME
 }
 
 /// Running a [`Command`] to its end.

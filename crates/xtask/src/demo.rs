@@ -23,12 +23,8 @@ pub fn run() -> Result<()> {
     shell.export("PGREEL_REPO", &dir.path().join("repo").display().to_string());
     shell.run("pgreel init")?;
     // The server's own library directory is not this user's to write to.
-    let libraries = dir.path().join("lib");
-    std::fs::create_dir(&libraries)?;
-    primary.set("dynamic_library_path", format!("$libdir:{}", libraries.display()));
-    primary.reload();
     shell.run("pgreel module install lib")?;
-    shell.run("pgreel setup")?;
+    shell.run("pgreel setup --module lib/pgreel.so")?;
     heading("Restart the server, as archive_mode demands, and prove that archiving works.");
     primary.restart();
     shell.run("pgreel check")?;

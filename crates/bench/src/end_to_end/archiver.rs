@@ -103,6 +103,8 @@ impl Archiver {
                 pgreel.run(["init"]).success();
                 pgreel.command().args(["module", "install"]).arg(&dir).succeed();
                 cluster.override_setting("archive_library", dir.join("pgreel.so").display());
+                let location = env.iter().rfind(|(name, _)| *name == "PGREEL_REPO").map(|(_, value)| value);
+                cluster.override_setting("pgreel.repo", location.expect("it was set above"));
                 env.into_iter().for_each(|(name, value)| cluster.set_env(name, value));
                 ours = Some(pgreel);
             }
