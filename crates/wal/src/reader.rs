@@ -1,6 +1,6 @@
 //! Finds the records in a stream of pages.
 
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::layout::{ALIGNMENT, LongPageHeader, MAX_RECORD_LEN, PageHeader, RecordHeader};
 use crate::typed::xlog;
@@ -154,13 +154,14 @@ impl Reader {
                 origin
             }
         };
+        const EXCLUSIVE: u16 = PageHeader::CONTINUES | PageHeader::OVERWRITES;
         let flags = header.flags.get();
         let first = origin.segment_size.offset_of(Lsn(self.next_page)) == 0;
         let wrong = if header.magic.get() != origin.major.page_magic() {
             "a wrong magic number"
         } else if header.address.get() != self.next_page {
             "the address of another page"
-        } else if flags > 0xF || first != (flags & PageHeader::LONG != 0) {
+        } else if flags > 0xF || first != (flags & PageHeader::LONG != 0) || flags & EXCLUSIVE == EXCLUSIVE {
             "impossible flags"
         } else if header.timeline.get() < self.timeline {
             "an older timeline than the page before"
@@ -211,8 +212,26 @@ impl Reader {
         let taken = remaining.min(body.len());
         so_far.extend_from_slice(&body[..taken]);
         self.next_page += PAGE_SIZE as u64;
-        Ok(&body[taken.next_multiple_of(ALIGNMENT)..])
+        let rest = &body[taken.next_multiple_of(ALIGNMENT)..];
+        if fresh && ends_switch(&body[..taken], rest) {
+            let size = self.origin.map_or(1, |origin| origin.segment_size.bytes());
+            self.skip_until = self.next_page.next_multiple_of(size);
+            return Ok(&[]);
+        }
+        Ok(rest)
     }
+}
+
+/// Whether a segment that begins with this `continuation` holds only the end of a switch record.
+///
+/// A switch that begins in a segment's last 16 bytes uses up the next segment too. Read alone, that one would seem
+/// to have been left unwritten, but the header's last word gives it away.
+fn ends_switch(continuation: &[u8], rest_of_page: &[u8]) -> bool {
+    let mut header = RecordHeader::default();
+    let Some(missing @ (8 | 16)) = RecordHeader::LEN.checked_sub(continuation.len()) else { return false };
+    header.as_mut_bytes()[missing..].copy_from_slice(continuation);
+    (Rmgr(header.rmgr), header.info, header.padding.get()) == (Rmgr::XLOG, xlog::SWITCH, 0)
+        && rest_of_page.iter().all(|&byte| byte == 0)
 }
 
 /// The records of the pages last fed to a [`Reader`]. Each is lent until the next is asked for.
