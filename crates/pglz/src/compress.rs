@@ -80,7 +80,8 @@ impl Job for Compress<'_> {
                 if count == GROUP_ITEMS || at == batch.end {
                     continue;
                 }
-                if at >= give_up_at {
+                // The second test only saves time: the item at hand could not fit.
+                if at >= give_up_at || written + stage.len >= room {
                     return None;
                 }
                 let found = history.search(kernel, at as Position, end - at, schedule);

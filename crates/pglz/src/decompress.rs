@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::format::{GROUP_ITEMS, LONG_MATCH, Match};
-use crate::kernel::{self, Chunk, Job, Kernel, WIDTH};
+use crate::kernel::{self, Chunk, HALF, Job, Kernel, WIDTH};
 
 /// Why input could not be decompressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,31 +98,38 @@ fn whole_group(kernel: impl Kernel, input: &[u8], out: &mut [u8], from: Progress
     let group: &[u8; 32 + GROUP_ITEMS] = input.get(from.read..)?.first_chunk()?;
     let mut control = u32::from(group[0]) | 1 << GROUP_ITEMS;
     let (mut read, mut written) = (1, from.written);
-    loop {
+    let last_start = out.len().checked_sub(GROUP_ITEMS + HALF)?;
+    while written <= last_start {
         let literals = control.trailing_zeros() as usize;
-        out.get_mut(written..written + GROUP_ITEMS)?.copy_from_slice(&group[read % 32..][..GROUP_ITEMS]);
+        out[written..written + GROUP_ITEMS].copy_from_slice(&group[read % 32..][..GROUP_ITEMS]);
         read += literals;
         written += literals;
-        control >>= literals + 1;
+        control = control >> 1 >> literals;
         if control == 0 {
             return Some(Progress { read: from.read + read, written });
         }
 
         let tag = &group[read % 32..];
         let Match { offset, mut len } = Match::from_tag([tag[0], tag[1]]);
-        let long = len == LONG_MATCH;
-        len += std::hint::select_unpredictable(long, usize::from(tag[2]), 0);
-        read += 2 + usize::from(long);
-        if offset.wrapping_sub(1) >= written || written + len + WIDTH > out.len() {
+        read += 2;
+        let source = written.wrapping_sub(offset);
+        if source >= written {
             return None;
         }
-        if len <= offset.min(WIDTH) {
-            out.copy_within(written - offset..written - offset + WIDTH, written);
+        if len <= HALF {
+            // Repeating even what does not overlap costs less than a branch that cannot be predicted.
+            let chunk = kernel.repeat(out.get(source..source + HALF)?.first_chunk()?, offset.min(HALF));
+            out.get_mut(written..written + HALF)?.copy_from_slice(&chunk[..HALF]);
         } else {
-            copy_long(kernel, &mut out[written - offset..written + len + WIDTH], offset, len);
+            if len == LONG_MATCH {
+                len += usize::from(tag[2]);
+                read += 1;
+            }
+            copy_long(kernel, out.get_mut(source..written + len + WIDTH)?, offset, len);
         }
         written += len;
     }
+    None
 }
 
 /// Extends the first `offset` bytes of `span` by `len`, and spoils up to [`WIDTH`] more.

@@ -2,6 +2,7 @@
 
 /// How many bytes the kernels handle at once.
 pub(crate) const WIDTH: usize = 32;
+pub(crate) const HALF: usize = WIDTH / 2;
 pub(crate) type Chunk = [u8; WIDTH];
 
 pub(crate) trait Kernel: Copy {
@@ -12,7 +13,7 @@ pub(crate) trait Kernel: Copy {
     fn leading_zero_words(self, words: &[u16; 8]) -> usize;
 
     /// The first `period` bytes of `pattern` over and over, for a `period` from 1 to 16.
-    fn repeat(self, pattern: &[u8; 16], period: usize) -> Chunk;
+    fn repeat(self, pattern: &[u8; HALF], period: usize) -> Chunk;
 }
 
 /// Work that is compiled once for each kernel.
@@ -66,7 +67,7 @@ impl Kernel for Portable {
     }
 
     #[inline(always)]
-    fn repeat(self, pattern: &[u8; 16], period: usize) -> Chunk {
+    fn repeat(self, pattern: &[u8; HALF], period: usize) -> Chunk {
         REPEATS[period].map(|index| pattern[usize::from(index) % 16])
     }
 }
@@ -77,7 +78,7 @@ mod avx2 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::{Chunk, Job, Kernel, REPEATS};
+    use super::{Chunk, HALF, Job, Kernel, REPEATS};
 
     /// Proof that the CPU has AVX2, BMI1 and BMI2.
     #[derive(Clone, Copy)]
@@ -125,7 +126,7 @@ mod avx2 {
         }
 
         #[inline(always)]
-        fn repeat(self, pattern: &[u8; 16], period: usize) -> Chunk {
+        fn repeat(self, pattern: &[u8; HALF], period: usize) -> Chunk {
             // SAFETY: `self` proves the feature, each load covers exactly its array, and any bits make a `Chunk`.
             unsafe {
                 let pattern = _mm256_broadcastsi128_si256(_mm_loadu_si128(pattern.as_ptr().cast()));
