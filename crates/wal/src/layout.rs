@@ -82,6 +82,14 @@ impl RecordHeader {
     pub fn checksum(&self, body: Crc32c) -> u32 {
         body.update(&self.as_bytes()[..std::mem::offset_of!(Self, crc)]).finish()
     }
+
+    /// The value for [`crc`](Self::crc), given all bytes that follow the header in one piece.
+    #[inline]
+    pub fn checksum_of(&self, body: &[u8]) -> u32 {
+        const COVERED: usize = std::mem::offset_of!(RecordHeader, crc);
+        let covered = self.as_bytes().first_chunk::<COVERED>().expect("a field lies within its struct");
+        Crc32c::new().update_both(body, covered).finish()
+    }
 }
 
 /// The byte that begins each part of the headers after a [`RecordHeader`].

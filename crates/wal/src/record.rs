@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::layout::{BlockHeader, ImageHeader, Locator, RecordHeader, part};
-use crate::{Crc32c, Fork, Lsn, PAGE_SIZE, RelFile, Rmgr, Xid};
+use crate::{Fork, Lsn, PAGE_SIZE, RelFile, Rmgr, Xid};
 
 /// A record's bytes do not have the layout that its kind calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -95,8 +95,7 @@ impl<'a> Record<'a> {
     /// Whether `bytes`, a whole record, carry the right CRC.
     #[inline]
     pub fn crc_matches(mut bytes: &[u8]) -> bool {
-        take::<RecordHeader>(&mut bytes)
-            .is_ok_and(|header| header.checksum(Crc32c::new().update(bytes)) == header.crc.get())
+        take::<RecordHeader>(&mut bytes).is_ok_and(|header| header.checksum_of(bytes) == header.crc.get())
     }
 
     /// Where the record begins.

@@ -4,8 +4,9 @@ mod hardware;
 
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
 
-/// From here on, folding several streams at once beats the instruction's latency.
-const LONG: usize = 1024;
+/// From here on, folding by carry-less multiplication repays its setup. Only on x86-64 are the instructions
+/// interleaved, which keeps them ahead for longer.
+const LONG: usize = if cfg!(target_arch = "x86_64") { 32 * 1024 } else { 1024 };
 
 /// The CRC-32C of `bytes`.
 #[inline]
@@ -34,8 +35,14 @@ impl Crc32c {
     #[inline]
     #[must_use]
     pub fn update(self, bytes: &[u8]) -> Crc32c {
-        let short = if bytes.len() < LONG { hardware::update(self.0, bytes) } else { None };
-        Crc32c(short.unwrap_or_else(|| portable(self.0, bytes)))
+        self.update_both(bytes, &[])
+    }
+
+    /// Takes in two pieces, of which the second is short.
+    #[inline]
+    pub(crate) fn update_both<const N: usize>(self, bytes: &[u8], trailer: &[u8; N]) -> Crc32c {
+        let direct = if bytes.len() < LONG { hardware::update(self.0, bytes, trailer) } else { None };
+        Crc32c(direct.unwrap_or_else(|| portable(portable(self.0, bytes), trailer)))
     }
 
     /// Takes in a piece of which only the CRC and the length are known.
@@ -70,8 +77,8 @@ mod tests {
     #[test]
     fn every_path_agrees_with_the_definition() {
         assert_eq!(crc32c(b"123456789"), 0xE306_9283);
-        let bytes: Vec<u8> = (0..5000u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
-        for len in (0..70).chain([LONG - 1, LONG, 4999]) {
+        let bytes: Vec<u8> = (0..40_000u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+        for len in (0..300).chain([3071, 3072, 3300, LONG - 1, LONG, 39_999]) {
             let (whole, expected) = (&bytes[1..=len], bit_by_bit(&bytes[1..=len]));
             let (head, tail) = whole.split_at(len / 3);
             assert_eq!(crc32c(whole), expected);

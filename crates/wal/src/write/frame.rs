@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::layout::{ALIGNMENT, LongPageHeader, PageHeader, RecordHeader};
-use crate::{Crc32c, Lsn, Major, Origin, PAGE_SIZE, SegmentSize, Timeline};
+use crate::{Lsn, Major, Origin, PAGE_SIZE, SegmentSize, Timeline};
 
 /// What page headers say about the server that wrote them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ pub fn seal(record: &mut [u8], prev: Lsn) {
     let len = record.len() as u32;
     if let Ok((header, body)) = RecordHeader::mut_from_prefix(record) {
         (header.len, header.prev) = (len.into(), prev.0.into());
-        header.crc = header.checksum(Crc32c::new().update(body)).into();
+        header.crc = header.checksum_of(body).into();
     }
 }
 

@@ -180,8 +180,8 @@ fn parts_that_do_not_fit_are_refused_despite_a_good_crc() {
         let error = read_sealed(&record, |record| record[at] = byte);
         assert!(matches!(error, Some(ReadError { problem: Problem::Malformed(_), .. })), "{what}: {error:?}");
     }
-    // Cut 14 bytes short, it is a valid record with only the first block.
-    for len in (RecordHeader::LEN + 1..record.len()).filter(|len| record.len() - len != 14) {
+    // Cut 6 or 14 bytes short, it is a valid record with fewer parts.
+    for len in (RecordHeader::LEN + 1..record.len()).filter(|len| ![6, 14].contains(&(record.len() - len))) {
         assert!(read_sealed(&record, |record| record.truncate(len)).is_some(), "{len}");
     }
 }
