@@ -3,6 +3,7 @@
 mod bench;
 mod cargo;
 mod demo;
+mod fuzz;
 mod test;
 
 use std::process::ExitCode;
@@ -16,6 +17,7 @@ Usage: cargo xtask TASK [ARGS]
   bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
   oracle [ARGS]         Replay workloads natively and with PostgreSQL, and compare
   corpus NAME...        Record workloads for the benchmarks ahead of time
+  fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
 
 Environment:
   PGREEL_TEST_MAJORS    PostgreSQL majors to test, such as 15,18 [default: all]
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
         ["oracle" | "corpus", ..] => bench::run(&args),
+        ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
