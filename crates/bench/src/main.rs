@@ -5,9 +5,13 @@
 mod archive;
 mod backup;
 mod corpus;
+mod crc;
 mod end_to_end;
+mod native;
+mod pglz;
 mod restore;
 mod run_oracle;
+mod sample;
 
 use clap::Parser;
 
@@ -24,6 +28,10 @@ enum Benchmark {
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
     Oracle(run_oracle::Args),
+    /// CRC-32C against slice-by-8, and the record writer's speed
+    Crc(crc::Args),
+    /// pglz against the server's own C
+    Pglz(pglz::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -33,5 +41,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
+        Benchmark::Crc(args) => crc::run(&args),
+        Benchmark::Pglz(args) => pglz::run(&args),
     }
 }
