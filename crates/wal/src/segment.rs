@@ -103,6 +103,11 @@ impl SegmentName {
         self.timeline
     }
 
+    /// The rest of the name as a number, which orders segments whatever their timeline and size.
+    pub fn position(self) -> u64 {
+        u64::from(self.high) << 32 | u64::from(self.low)
+    }
+
     /// The segment so named, unless no segment of this size can have the name.
     pub fn segment(self, size: SegmentSize) -> Option<Segment> {
         let number = u64::from(self.high) * size.per_4gb() + u64::from(self.low);

@@ -1,0 +1,19 @@
+//! Backups.
+//!
+//! Files are cut into [`Extent`]s of 8 kB. Those that the backup before does not have go into packs, and a
+//! [`Manifest`] says for every extent of every file where it is and what it hashes to. So each backup is complete by
+//! itself, whichever run wrote the packs that it points into.
+
+mod manifest;
+mod map;
+mod pack;
+mod pack_reader;
+
+pub use manifest::{BackupId, BackupInfo, BackupKind, Entry, Manifest, Node};
+pub use map::{Address, Extent, ExtentHash, FileMap, MapId};
+pub use pack::{PackId, PackWriter};
+pub use pack_reader::{ListedPack, Packs};
+
+/// The size of every extent but a file's last. It is one page, so that a changed page never drags its neighbours into
+/// an incremental backup, and an image in WAL replaces an extent without a read.
+pub const EXTENT_SIZE: usize = pgreel_wal::PAGE_SIZE;

@@ -1,0 +1,167 @@
+//! Finding packs and reading extents from them.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::pack::{Index, MAX_SLOTS, Run};
+use super::{EXTENT_SIZE, FileMap, PackId};
+use crate::object::{Head, from_binary};
+use crate::{Cluster, Error, Result};
+
+/// One version of a pack. A later generation holds the live extents of an earlier one, in the same slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ListedPack {
+    pub id: PackId,
+    pub generation: u32,
+    pub stored_bytes: u64,
+    pub modified: Timestamp,
+}
+
+/// The packs that a cluster had when they were listed, each in its newest generation.
+pub struct Packs {
+    cluster: Cluster,
+    newest: BTreeMap<PackId, ListedPack>,
+}
+
+impl Cluster {
+    /// Every generation of every pack.
+    pub fn list_packs(&self) -> Result<Vec<ListedPack>> {
+        let parse = |object: crate::Listed| {
+            let (id, generation) = object.name.split_once('-')?;
+            let id = PackId(hex::FromHex::from_hex(id).ok()?);
+            Some(ListedPack {
+                id,
+                generation: generation.parse().ok()?,
+                stored_bytes: object.size,
+                modified: object.modified,
+            })
+        };
+        let mut packs: Vec<ListedPack> = self.list("packs")?.into_iter().filter_map(parse).collect();
+        packs.sort_unstable_by_key(|pack| (pack.id, pack.generation));
+        Ok(packs)
+    }
+
+    pub fn packs(&self) -> Result<Packs> {
+        let mut newest = BTreeMap::new();
+        newest.extend(self.list_packs()?.into_iter().map(|pack| (pack.id, pack)));
+        Ok(Packs { cluster: self.clone(), newest })
+    }
+}
+
+/// A pack's head and its index, checked against each other.
+pub(super) struct OpenPack {
+    pub head: Head,
+    pub index: Index,
+}
+
+impl Packs {
+    pub fn get(&self, id: PackId) -> Option<&ListedPack> {
+        self.newest.get(&id)
+    }
+
+    pub(super) fn open(&self, id: PackId) -> Result<OpenPack> {
+        let key = self.cluster.pack_key(id, self.get(id).map_or(0, |pack| pack.generation));
+        let head = self.cluster.shared().head(&key)?.ok_or_else(|| Error::Missing { key: key.clone() })?;
+        let index: Index = from_binary(&key, &head.meta)?;
+        let sane = |run: &Run| {
+            run.first < MAX_SLOTS
+                && run.count <= MAX_SLOTS - run.first
+                && (1..=EXTENT_SIZE).contains(&run.len.into())
+        };
+        let total =
+            |runs: &[Run]| runs.iter().map(|run| u64::from(run.count) * u64::from(run.len)).sum::<u64>();
+        let fits = index.len() == head.frames.len()
+            && index
+                .iter()
+                .zip(&head.frames)
+                .all(|(runs, frame)| runs.iter().all(sane) && total(runs) == u64::from(frame.content.len));
+        if !fits {
+            return Err(Error::damaged(&key, "its index does not fit its frames"));
+        }
+        Ok(OpenPack { head, index })
+    }
+
+    /// Reads these slots of one pack, which must be sorted, in one request. `visit` gets each wanted slot's position in
+    /// `slots` with its content, a frame's worth at a time, and the contents of consecutive slots are adjacent.
+    pub fn read<E: From<Error>>(
+        &self,
+        id: PackId,
+        slots: &[u32],
+        mut visit: impl FnMut(&[u8], &[(usize, std::ops::Range<usize>)]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let OpenPack { head, index } = self.open(id)?;
+        let wanted: Vec<_> = index.iter().map(|runs| locate(runs, slots)).collect();
+        let mut found = vec![false; slots.len()];
+        let each_once =
+            wanted.iter().flatten().all(|(position, _)| !std::mem::replace(&mut found[*position], true));
+        if !each_once || found.contains(&false) {
+            return Err(Error::damaged(&head.key, "it lacks an extent that a backup needs").into());
+        }
+        let needed = |places: &Vec<_>| !places.is_empty();
+        let (Some(first), Some(last)) = (wanted.iter().position(needed), wanted.iter().rposition(needed))
+        else {
+            return Ok(());
+        };
+        let (shared, span) = (self.cluster.shared(), head.span(first..last + 1));
+        let bytes = shared
+            .store
+            .get(&head.key, Some(span.clone()))?
+            .ok_or_else(|| Error::Missing { key: head.key.clone() })?;
+        let mut content = Vec::new();
+        for (frame, places) in wanted.iter().enumerate().filter(|(_, places)| needed(places)) {
+            head.decode(
+                &shared.secrets,
+                &mut shared.jobs.take().framer,
+                frame,
+                (span.start, &bytes),
+                &mut content,
+            )?;
+            visit(&content, places)?;
+        }
+        Ok(())
+    }
+
+    /// The content of a small file, checked against the hashes in its map.
+    pub fn read_file(&self, map: &FileMap, size: u64) -> Result<Vec<u8>> {
+        let mut extents: Vec<_> = self.cluster.load_map(map, size)?.into_iter().enumerate().collect();
+        extents.sort_unstable_by_key(|(_, extent)| extent.address);
+        let mut file = vec![0; size as usize];
+        for group in extents.chunk_by(|(_, a), (_, b)| a.address.pack == b.address.pack) {
+            let id = group[0].1.address.pack;
+            let slots: Vec<u32> = group.iter().map(|(_, extent)| extent.address.slot).collect();
+            self.read(id, &slots, |frame, places| {
+                places.iter().try_for_each(|(position, range)| {
+                    let ((number, extent), content) = (group[*position], &frame[range.clone()]);
+                    let place =
+                        file.chunks_mut(EXTENT_SIZE).nth(number).filter(|place| place.len() == content.len());
+                    let place = place.filter(|_| self.cluster.hash_extent(content) == extent.hash);
+                    place.map(|place| place.copy_from_slice(content)).ok_or_else(|| self.misfit(id))
+                })
+            })?;
+        }
+        Ok(file)
+    }
+
+    /// The error for a pack that is sound in itself, but holds something else than a map says.
+    pub fn misfit(&self, id: PackId) -> Error {
+        let key = self.cluster.pack_key(id, self.get(id).map_or(0, |pack| pack.generation));
+        Error::damaged(&key, "an extent is not the one that a backup names")
+    }
+}
+
+/// Where in a frame's content each of the sorted `slots` lies that it holds.
+fn locate(runs: &[Run], slots: &[u32]) -> Vec<(usize, std::ops::Range<usize>)> {
+    let (mut places, mut offset) = (Vec::new(), 0);
+    for run in runs {
+        let len = usize::from(run.len);
+        let [from, to] =
+            [run.first, run.first + run.count].map(|bound| slots.partition_point(|&slot| slot < bound));
+        places.extend((from..to).map(|position| {
+            let start = offset + (slots[position] - run.first) as usize * len;
+            (position, start..start + len)
+        }));
+        offset += run.count as usize * len;
+    }
+    places
+}

@@ -1,0 +1,198 @@
+//! The clusters that a repository accepts.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use pgreel_wal::{Major, Origin, SegmentSize};
+use serde::{Deserialize, Serialize};
+
+use crate::object::to_json;
+use crate::repository::Shared;
+use crate::{Error, Listed, Repository, Result};
+
+/// Names the cluster that claimed an empty repository, so that of two racing for it only one gets it.
+const FIRST: &str = "first-cluster";
+
+/// A cluster's system identifier. It is text in JSON, where many readers would round a number so large.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct SystemId(pub u64);
+
+impl fmt::Display for SystemId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for SystemId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<SystemId, String> {
+        text.parse()
+            .map(SystemId)
+            .map_err(|_| format!("{text:?} is not a system identifier, which `pgreel status` shows"))
+    }
+}
+
+impl From<SystemId> for String {
+    fn from(id: SystemId) -> String {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for SystemId {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<SystemId, String> {
+        text.parse()
+    }
+}
+
+/// What never changes about a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub system_id: SystemId,
+    pub major: Major,
+    pub segment_size: SegmentSize,
+}
+
+impl From<Origin> for Identity {
+    fn from(origin: Origin) -> Identity {
+        Identity {
+            system_id: SystemId(origin.system_id),
+            major: origin.major,
+            segment_size: origin.segment_size,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Registration {
+    #[serde(flatten)]
+    identity: Identity,
+    registered: Timestamp,
+}
+
+/// One cluster's part of a repository.
+#[derive(Clone)]
+pub struct Cluster {
+    repository: Repository,
+    registration: Registration,
+}
+
+impl Repository {
+    /// Every registered cluster, oldest first.
+    pub fn clusters(&self) -> Result<Vec<Cluster>> {
+        let mut clusters = Vec::new();
+        for id in self.0.store.list("clusters")?.folders.iter().filter_map(|name| name.parse().ok()) {
+            match self.cluster(id)? {
+                Some(cluster) => clusters.push(cluster),
+                None if self.0.store.list(&format!("clusters/{id}"))?.folders.is_empty() => {}
+                None => return Err(Error::Missing { key: registration_key(id) }),
+            }
+        }
+        clusters.sort_by_key(Cluster::registered);
+        Ok(clusters)
+    }
+
+    pub fn cluster(&self, id: SystemId) -> Result<Option<Cluster>> {
+        let found = self.0.object(&registration_key(id))?;
+        found
+            .map(|object| Ok(Cluster { repository: self.clone(), registration: object.head.json()? }))
+            .transpose()
+    }
+
+    /// The cluster with this identity, if it is registered or the first to come.
+    pub fn admit(&self, identity: Identity) -> Result<Cluster> {
+        if let Some(cluster) = self.cluster(identity.system_id)? {
+            return cluster.matching(identity);
+        }
+        let first = self.claim(identity.system_id)?;
+        if first != identity.system_id {
+            return Err(Error::Refused(format!(
+                "cluster {} is not registered in {}, which holds cluster {first}\n  \
+                 hint: is this the right repository? After pg_upgrade, `pgreel setup` registers the new cluster.",
+                identity.system_id,
+                self.location()
+            )));
+        }
+        self.register(identity)
+    }
+
+    /// Accepts a cluster from now on, beside any others.
+    pub fn register(&self, identity: Identity) -> Result<Cluster> {
+        let key = registration_key(identity.system_id);
+        self.claim(identity.system_id)?;
+        self.0.create(&key, &to_json(&Registration { identity, registered: Timestamp::now() }), &[])?;
+        self.cluster(identity.system_id)?.ok_or(Error::Missing { key })?.matching(identity)
+    }
+
+    /// The cluster that came first, if any has come.
+    pub fn first_cluster(&self) -> Result<Option<SystemId>> {
+        self.0.object(FIRST)?.map(|object| object.head.json()).transpose()
+    }
+
+    fn claim(&self, id: SystemId) -> Result<SystemId> {
+        if let Some(first) = self.first_cluster()? {
+            return Ok(first);
+        }
+        self.0.create(FIRST, &to_json(&id), &[])?;
+        self.first_cluster()?.ok_or(Error::Missing { key: FIRST.into() })
+    }
+}
+
+fn registration_key(id: SystemId) -> String {
+    format!("clusters/{id}/cluster")
+}
+
+impl Cluster {
+    pub fn repository(&self) -> &Repository {
+        &self.repository
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.registration.identity
+    }
+
+    pub fn segment_size(&self) -> SegmentSize {
+        self.identity().segment_size
+    }
+
+    pub fn registered(&self) -> Timestamp {
+        self.registration.registered
+    }
+
+    fn matching(self, other: Identity) -> Result<Cluster> {
+        let known = self.identity();
+        if known == other {
+            return Ok(self);
+        }
+        let describe = |id: Identity| {
+            format!("PostgreSQL {} with {} MB segments", id.major, id.segment_size.bytes() >> 20)
+        };
+        Err(Error::Refused(format!(
+            "cluster {} is registered as {}, but this is {}\n  hint: after pg_resetwal --wal-segsize, start a new repository.",
+            known.system_id,
+            describe(known),
+            describe(other)
+        )))
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.repository.0
+    }
+
+    /// The full key of something in this cluster's folder.
+    pub(crate) fn key(&self, rest: impl fmt::Display) -> String {
+        format!("clusters/{}/{rest}", self.identity().system_id)
+    }
+
+    pub(crate) fn list(&self, folder: impl fmt::Display) -> Result<Vec<Listed>> {
+        Ok(self.shared().store.list(&self.key(folder))?.objects)
+    }
+
+    pub(crate) fn delete(&self, rest: impl fmt::Display) -> Result<()> {
+        self.shared().store.delete(&self.key(rest))
+    }
+}

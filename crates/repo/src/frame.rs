@@ -1,0 +1,115 @@
+//! A frame is up to 16 MiB of content, compressed and hashed on its own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pgreel_codec::{Codec, Coder};
+use serde::{Deserialize, Serialize};
+
+use crate::seal::Secrets;
+use crate::{Error, Result};
+
+pub(crate) const MAX_LEN: usize = pgreel_codec::MAX_INPUT;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FrameInfo {
+    pub codec: u8,
+    pub content: Content,
+    /// After compression.
+    pub packed_len: u32,
+}
+
+/// Equal for equal bytes in WAL, however they were compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Content {
+    pub len: u32,
+    /// The bytes from here on are zeros, which are neither compressed nor hashed. A switched segment is
+    /// little else.
+    pub used: u32,
+    pub hash: [u8; 32],
+}
+
+pub(crate) struct Frame {
+    pub info: FrameInfo,
+    pub packed: Vec<u8>,
+}
+
+/// What one job needs to make and read frames.
+#[derive(Default)]
+pub(crate) struct Framer {
+    coder: Coder,
+    check: Vec<u8>,
+}
+
+impl Framer {
+    /// Compresses `content`, and proves that it comes back. `name` is for the warning if it does not.
+    pub(crate) fn encode(
+        &mut self,
+        secrets: &Secrets,
+        mut codec: Codec,
+        content: &[u8],
+        name: &str,
+    ) -> Frame {
+        let used = if codec == Codec::Pages { content } else { without_trailing_zeros(content) };
+        let mut packed = Vec::new();
+        if codec != Codec::Zstd && !self.round_trip(codec, used, &mut packed) {
+            tracing::warn!(
+                "{name} did not survive pgreel's own codec, so it is stored with zstd; please report this"
+            );
+            (codec, packed, self.coder) = (Codec::Zstd, Vec::new(), Coder::new());
+        }
+        if codec == Codec::Zstd {
+            self.coder.encode(codec, used, &mut packed);
+        }
+        let content =
+            Content { len: content.len() as u32, used: used.len() as u32, hash: secrets.hash(used) };
+        Frame { info: FrameInfo { codec: codec.id(), content, packed_len: packed.len() as u32 }, packed }
+    }
+
+    fn round_trip(&mut self, codec: Codec, content: &[u8], packed: &mut Vec<u8>) -> bool {
+        if self.check.len() < content.len() {
+            self.check = vec![0; content.len()];
+        }
+        let check = &mut self.check[..content.len()];
+        // A bug in the codec must not stop archiving, or the primary's disk fills.
+        let attempt = AssertUnwindSafe(|| {
+            self.coder.encode(codec, content, packed);
+            self.coder.decode(codec, packed, check).is_ok() && check == content
+        });
+        catch_unwind(attempt).unwrap_or(false)
+    }
+
+    /// Replaces `out` with the content of a frame of the object `key`.
+    pub(crate) fn decode(
+        &mut self,
+        secrets: &Secrets,
+        key: &str,
+        info: &FrameInfo,
+        packed: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let codec = Codec::from_id(info.codec)
+            .ok_or_else(|| Error::TooNew { key: key.to_owned(), what: format!("codec {}", info.codec) })?;
+        let (len, used) = (info.content.len as usize, info.content.used as usize);
+        if len > MAX_LEN || used > len {
+            return Err(Error::damaged(key, "a frame has an impossible length"));
+        }
+        if out.capacity() < len {
+            *out = vec![0; len];
+        } else {
+            out.truncate(used);
+            out.resize(len, 0);
+        }
+        self.coder.decode(codec, packed, &mut out[..used]).map_err(|error| Error::damaged(key, error))?;
+        if secrets.hash(&out[..used]) != info.content.hash {
+            return Err(Error::damaged(key, "its content does not have the recorded hash"));
+        }
+        Ok(())
+    }
+}
+
+fn without_trailing_zeros(mut bytes: &[u8]) -> &[u8] {
+    while let Some(rest) = bytes.strip_suffix(&[0; 4096]) {
+        bytes = rest;
+    }
+    &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}

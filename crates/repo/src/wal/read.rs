@@ -1,0 +1,166 @@
+//! Getting files and their summaries back.
+
+use pgreel_wal::{FileName, History, Segment, SegmentName, Timeline};
+
+use super::{Meta, Summarizer, Summary, summary};
+use crate::frame::Content;
+use crate::object::from_binary;
+use crate::repository::Object;
+use crate::{Cluster, Error, Result};
+
+/// Far more than the history of any real timeline.
+const MAX_TEXT_LEN: u64 = 16 << 20;
+
+/// An archived file, to be decoded frame by frame.
+pub struct StoredFile {
+    cluster: Cluster,
+    name: FileName,
+    object: Object,
+    meta: Meta,
+}
+
+impl Cluster {
+    /// The segment so named in this cluster.
+    pub fn segment(&self, name: SegmentName) -> Result<Segment> {
+        name.segment(self.segment_size()).ok_or_else(|| {
+            Error::Refused(format!(
+                "{name} cannot be the name of a {} MB segment",
+                self.segment_size().bytes() >> 20
+            ))
+        })
+    }
+
+    pub fn name_of(&self, segment: Segment) -> FileName {
+        FileName::Segment(segment.name(self.segment_size()))
+    }
+
+    /// Downloads a file, unless the store says that it is not there. Of several `.partial` files it takes the newest.
+    pub fn open(&self, name: FileName) -> Result<Option<StoredFile>> {
+        if !matches!(name, FileName::Partial(_)) {
+            return self.open_key(name, &self.file_key(name));
+        }
+        let copies = self.other_files()?.into_iter().filter(|file| file.name == name);
+        copies.max_by_key(|file| file.modified).map_or(Ok(None), |file| self.open_listed(&file))
+    }
+
+    /// Downloads a segment that is known to have been there.
+    pub fn open_segment(&self, segment: Segment) -> Result<StoredFile> {
+        let name = self.name_of(segment);
+        self.open(name)?.ok_or_else(|| Error::Missing { key: self.file_key(name) })
+    }
+
+    /// What there is of a segment that was never finished, padded to the full size.
+    pub fn open_unfinished(&self, segment: Segment) -> Result<Option<StoredFile>> {
+        self.open(FileName::Partial(segment.name(self.segment_size())))
+    }
+
+    pub(super) fn open_key(&self, name: FileName, key: &str) -> Result<Option<StoredFile>> {
+        let Some(object) = self.shared().object(key)? else { return Ok(None) };
+        if object.head.frames.len() != 1 {
+            return Err(Error::damaged(key, "it does not have exactly one frame"));
+        }
+        let file =
+            StoredFile { cluster: self.clone(), name, meta: from_binary(key, &object.head.meta)?, object };
+        match name {
+            FileName::Segment(_) | FileName::Partial(_) if file.size() != self.segment_size().bytes() => {
+                Err(Error::damaged(key, "it does not have the size of a segment"))
+            }
+            FileName::History(_) | FileName::Backup(..) if file.size() > MAX_TEXT_LEN => {
+                Err(Error::damaged(key, "it is too long"))
+            }
+            _ => Ok(Some(file)),
+        }
+    }
+
+    /// A segment's summary, for the price of one small read.
+    pub fn summary(&self, segment: Segment) -> Result<Option<Summary>> {
+        let key = self.file_key(self.name_of(segment));
+        let Some(head) = self.shared().head(&key)? else { return Ok(None) };
+        let meta: Meta = from_binary(&key, &head.meta)?;
+        if meta.summary_version == summary::VERSION {
+            return from_binary(&key, &meta.summary).map(Some);
+        }
+        self.open_segment(segment)?.summarize(segment).map(Some)
+    }
+
+    /// A timeline's ancestry, unless its history file is not in the archive.
+    pub fn history(&self, timeline: Timeline) -> Result<Option<History>> {
+        if timeline == Timeline(1) {
+            return Ok(Some(History::root(timeline)));
+        }
+        let Some(file) = self.open(FileName::History(timeline))? else { return Ok(None) };
+        let mut content = Vec::new();
+        file.read_frame(0, &mut content)?;
+        History::parse(timeline, &content)
+            .map(Some)
+            .map_err(|error| Error::damaged(&file.object.head.key, error))
+    }
+}
+
+impl StoredFile {
+    pub(super) fn contents(&self) -> Vec<Content> {
+        [&[self.object.head.frames[0].content], self.meta.parts.as_slice()].concat()
+    }
+
+    /// The length of the file that was archived.
+    pub fn size(&self) -> u64 {
+        self.contents().iter().map(|content| u64::from(content.len)).sum()
+    }
+
+    pub fn frames(&self) -> usize {
+        1 + self.meta.parts.len()
+    }
+
+    /// Where the file was already damaged when it was archived.
+    pub fn damage(&self) -> Result<Option<super::Damage>> {
+        if self.meta.summary_version != summary::VERSION {
+            return Ok(None);
+        }
+        Ok(from_binary::<Summary>(&self.object.head.key, &self.meta.summary)?.damage)
+    }
+
+    /// Replaces `out` with the content of a frame, checked against its hash.
+    pub fn read_frame(&self, frame: usize, out: &mut Vec<u8>) -> Result<()> {
+        let shared = self.cluster.shared();
+        let Some(part) = frame.checked_sub(1).map(|index| &self.meta.parts[index]) else {
+            return shared.decode(&self.object, 0, out);
+        };
+        if part.used == 0 {
+            out.clear();
+            out.resize(part.len as usize, 0);
+            return Ok(());
+        }
+        let object = shared.required(&self.cluster.part_key(self.name, part))?;
+        if object.head.frames.first().map(|frame| &frame.content) != Some(part) {
+            return Err(Error::damaged(&object.head.key, "it is not the part that its file names"));
+        }
+        shared.decode(&object, 0, out)
+    }
+
+    pub fn for_each_frame<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut content = Vec::new();
+        (0..self.frames()).try_for_each(|frame| {
+            self.read_frame(frame, &mut content)?;
+            visit(&content)
+        })
+    }
+
+    /// Makes a summary anew, from the content of what is stored for `segment`.
+    pub fn summarize(&self, segment: Segment) -> Result<Summary> {
+        let start = self.cluster.segment_size().start_of(segment.number);
+        let mut summarizer = Summarizer::new(self.cluster.identity(), start);
+        self.for_each_frame(|frame| {
+            summarizer.feed(frame);
+            Ok::<(), Error>(())
+        })?;
+        Ok(summarizer.finish())
+    }
+
+    /// Reads all of the file back.
+    pub fn check(&self) -> Result<()> {
+        self.for_each_frame(|_| Ok(()))
+    }
+}

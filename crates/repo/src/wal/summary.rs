@@ -1,0 +1,320 @@
+//! What planning needs to know of a segment, so that it need not decode it.
+
+use std::ops::RangeInclusive;
+
+use pgreel_wal::typed::database::{self, Database};
+use pgreel_wal::typed::tablespace::{self, Tablespace};
+use pgreel_wal::typed::xact;
+use pgreel_wal::typed::xlog::{self, Xlog};
+use pgreel_wal::{
+    Lsn, Major, Malformed, Problem, ReadError, Reader, Record, Rmgr, Timeline, Timestamp, Xid, crc32c,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Identity, Note};
+
+pub(super) const VERSION: u32 = 1;
+
+/// So much of a record that a segment's edge cuts is kept as it is, which is all of nearly every commit.
+const KEPT_OF_FRAGMENT: usize = 160;
+/// Of a record about pages only the header is of use later.
+const KEPT_OF_PAGE_RECORD: usize = pgreel_wal::layout::RecordHeader::LEN;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary {
+    /// The timeline of the first page, where the segment before is to be found.
+    pub first_timeline: Option<Timeline>,
+    /// The rest of a record that began in an earlier segment.
+    pub(super) lead: Option<Lead>,
+    /// The first whole record, and the one that it links back to.
+    pub(super) first: Option<(Lsn, Lsn)>,
+    /// What the whole records hold, up to any damage.
+    pub facts: Facts,
+    /// The beginning of a record that goes on in the next segment.
+    pub(super) cut: Option<(Lsn, Fragment)>,
+    /// Where the records stop making sense. In a segment that is still being written, that is simply its end.
+    pub damage: Option<Damage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Lead {
+    pub fragment: Fragment,
+    /// How much of the record was still to come when this segment began.
+    pub remaining: u32,
+    pub abandoned: bool,
+}
+
+/// Enough of a piece of a record to check the whole record's CRC.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Fragment {
+    pub kept: Vec<u8>,
+    pub rest_len: u32,
+    pub rest_crc: u32,
+}
+
+impl Fragment {
+    fn of(bytes: &[u8]) -> Fragment {
+        let keep = if bytes.len() <= KEPT_OF_FRAGMENT { bytes.len() } else { KEPT_OF_PAGE_RECORD };
+        let (kept, rest) = bytes.split_at(keep);
+        Fragment { kept: kept.to_vec(), rest_len: rest.len() as u32, rest_crc: crc32c(rest) }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.kept.len() as u64 + u64::from(self.rest_len)
+    }
+}
+
+/// WAL that was already wrong when it was archived. As a note, it is named after its segment.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Damage {
+    pub lsn: Lsn,
+    pub problem: String,
+}
+
+impl Note for Damage {
+    const FOLDER: &str = "damage";
+}
+
+impl From<ReadError> for Damage {
+    fn from(error: ReadError) -> Damage {
+        Damage { lsn: error.lsn, problem: error.problem.to_string() }
+    }
+}
+
+/// What a run of records holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Facts {
+    /// Start and end of the last record.
+    pub last: Option<(Lsn, Lsn)>,
+    /// By resource manager, a bit for each kind that occurs.
+    kinds: Vec<u16>,
+    pub outcomes: Option<Outcomes>,
+    pub events: Vec<Event>,
+}
+
+/// Bounds on the commits and aborts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcomes {
+    pub times: RangeInclusive<Timestamp>,
+    /// In numeric order, so a wraparound only makes the range wide.
+    pub xids: RangeInclusive<Xid>,
+    /// How many commits removed relation files.
+    pub drops: u32,
+    /// How many commits changed catalogs.
+    pub catalog_changes: u32,
+}
+
+/// A rare record, which the summary lists singly.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub lsn: Lsn,
+    pub end: Lsn,
+    pub what: Happening,
+}
+
+/// The order of the variants is part of the format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Happening {
+    /// `time` is when it began, rounded down to a second.
+    Checkpoint {
+        redo: Lsn,
+        time: Timestamp,
+    },
+    RestorePoint {
+        name: Vec<u8>,
+        time: Timestamp,
+    },
+    BackupEnd {
+        start: Lsn,
+    },
+    Promotion {
+        timeline: Timeline,
+        time: Timestamp,
+    },
+    /// `limits` are the five `max_*` settings in the order of [`xlog::Parameters`].
+    Parameters {
+        limits: [u32; 5],
+        wal_level_minimal: bool,
+    },
+    TablespaceCreated {
+        oid: u32,
+        path: Vec<u8>,
+    },
+    TablespaceDropped {
+        oid: u32,
+    },
+    DatabaseDropped {
+        oid: u32,
+    },
+}
+
+impl Facts {
+    /// Takes in the next record.
+    #[inline]
+    pub fn add(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
+        self.add_kind(record.rmgr(), record.kind());
+        if Facts::reads(record.rmgr()) {
+            self.add_content(record, major)?;
+        }
+        self.last = Some((record.lsn(), record.end()));
+        Ok(())
+    }
+
+    /// Whether more is noted of this resource manager's records than their kind.
+    #[inline]
+    pub(super) fn reads(rmgr: Rmgr) -> bool {
+        matches!(rmgr, Rmgr::XLOG | Rmgr::TRANSACTION | Rmgr::DATABASE | Rmgr::TABLESPACE)
+    }
+
+    #[inline]
+    pub(super) fn add_kind(&mut self, rmgr: Rmgr, kind: u8) {
+        let index = usize::from(rmgr.0);
+        if self.kinds.len() <= index {
+            self.kinds.resize(index + 1, 0);
+        }
+        self.kinds[index] |= 1 << (kind >> 4);
+    }
+
+    /// Each kind of record that occurs.
+    pub fn kinds(&self) -> impl Iterator<Item = (Rmgr, u8)> + '_ {
+        let of = |(rmgr, &mask): (u8, &u16)| {
+            (0..16).filter(move |bit| mask >> bit & 1 != 0).map(move |bit| (Rmgr(rmgr), bit << 4))
+        };
+        (0..=u8::MAX).zip(&self.kinds).flat_map(of)
+    }
+
+    /// The latest time that any of the records bears.
+    pub fn latest_time(&self) -> Option<Timestamp> {
+        let times = self.events.iter().filter_map(|event| match event.what {
+            Happening::Checkpoint { time, .. }
+            | Happening::RestorePoint { time, .. }
+            | Happening::Promotion { time, .. } => Some(time),
+            _ => None,
+        });
+        times.chain(self.outcomes.as_ref().map(|outcomes| *outcomes.times.end())).max()
+    }
+
+    fn add_content(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
+        if let Some(outcome) = xact::parse(record, major)? {
+            let (time, xid) = (outcome.time, outcome.xid);
+            let all = self.outcomes.get_or_insert(Outcomes {
+                times: time..=time,
+                xids: xid..=xid,
+                drops: 0,
+                catalog_changes: 0,
+            });
+            all.times = time.min(*all.times.start())..=time.max(*all.times.end());
+            all.xids = xid.min(*all.xids.start())..=xid.max(*all.xids.end());
+            all.drops += u32::from(outcome.committed && outcome.dropped().len() != 0);
+            all.catalog_changes += u32::from(outcome.committed && outcome.invalidates);
+        } else if let Some(what) = Happening::of(record)? {
+            self.events.push(Event { lsn: record.lsn(), end: record.end(), what });
+        }
+        Ok(())
+    }
+}
+
+impl Happening {
+    fn of(record: &Record) -> Result<Option<Happening>, Malformed> {
+        Ok(Some(match (xlog::parse(record)?, tablespace::parse(record)?, database::parse(record)?) {
+            (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => Happening::Checkpoint {
+                redo: Lsn(checkpoint.redo.get()),
+                time: Timestamp::from_unix_micros(checkpoint.time.get().saturating_mul(1_000_000)),
+            },
+            (Some(Xlog::RestorePoint { time, name }), ..) => {
+                Happening::RestorePoint { name: name.to_vec(), time }
+            }
+            (Some(Xlog::BackupEnd { start }), ..) => Happening::BackupEnd { start },
+            (Some(Xlog::EndOfRecovery { time, timeline, .. }), ..) => Happening::Promotion { timeline, time },
+            (Some(Xlog::Parameters(set)), ..) => Happening::Parameters {
+                limits: [
+                    set.max_connections,
+                    set.max_worker_processes,
+                    set.max_wal_senders,
+                    set.max_prepared_transactions,
+                    set.max_locks_per_transaction,
+                ]
+                .map(|limit| limit.get()),
+                wal_level_minimal: set.wal_level == 0,
+            },
+            (_, Some(Tablespace::Create { oid, path }), _) => {
+                Happening::TablespaceCreated { oid, path: path.to_vec() }
+            }
+            (_, Some(Tablespace::Drop { oid }), _) => Happening::TablespaceDropped { oid },
+            (.., Some(Database::Drop { database, .. })) => Happening::DatabaseDropped { oid: database },
+            _ => return Ok(None),
+        }))
+    }
+}
+
+/// Makes the summary of one segment, checking the CRC of every whole record on the way.
+pub struct Summarizer {
+    identity: Identity,
+    start: Lsn,
+    reader: Reader,
+    summary: Summary,
+}
+
+impl Summarizer {
+    /// For the segment of this cluster that begins at `start`.
+    pub fn new(identity: Identity, start: Lsn) -> Summarizer {
+        Summarizer { identity, start, reader: Reader::new(), summary: Summary::default() }
+    }
+
+    /// Takes in the next whole pages.
+    pub fn feed(&mut self, pages: &[u8]) {
+        if self.summary.damage.is_none() {
+            self.summary.damage = self.read(pages).err();
+        }
+    }
+
+    fn read(&mut self, pages: &[u8]) -> Result<(), Damage> {
+        if self.reader.origin().is_none() {
+            let wrong = |problem| ReadError { lsn: self.start, problem };
+            let origin = pgreel_wal::Origin::parse(pages).map_err(wrong)?;
+            if (Identity::from(origin), origin.start) != (self.identity, self.start) {
+                return Err(wrong(Problem::PageHeader("the identity of another segment")).into());
+            }
+            self.summary.first_timeline = Some(origin.timeline);
+        }
+        let mut records = self.reader.feed(pages);
+        let error = loop {
+            match records.next_record() {
+                Ok(None) => return Ok(()),
+                Ok(Some(record)) => {
+                    self.summary.first.get_or_insert((record.lsn(), record.prev()));
+                    if let Err(malformed) = self.summary.facts.add(&record, self.identity.major) {
+                        break ReadError { lsn: record.lsn(), problem: Problem::Malformed(malformed) };
+                    }
+                }
+                Err(error) => break error,
+            }
+        };
+        // A switch that straddles the edge leaves this segment with its last bytes and nothing else. The seam has the
+        // last word on whether it was one.
+        let after_switch = error.problem == Problem::Unwritten
+            && self.summary.first.is_none()
+            && self.reader.unfinished().is_none()
+            && self.reader.continuation().is_some_and(|lead| lead.len < KEPT_OF_PAGE_RECORD);
+        if after_switch { Ok(()) } else { Err(error.into()) }
+    }
+
+    pub fn finish(mut self) -> Summary {
+        self.summary.lead = self.reader.continuation().map(|lead| Lead {
+            fragment: Fragment::of(&lead.bytes),
+            remaining: lead.len as u32,
+            abandoned: lead.abandoned,
+        });
+        if self.summary.damage.is_none() {
+            self.summary.cut = self.reader.unfinished().map(|(lsn, bytes)| (lsn, Fragment::of(bytes)));
+        }
+        self.summary
+    }
+}
+
+impl Summary {
+    /// Whether the segment lies wholly inside one record, so that the record's beginning is further back.
+    pub fn is_inside_record(&self) -> bool {
+        self.lead.as_ref().is_some_and(|lead| !lead.abandoned && lead.fragment.len() < lead.remaining.into())
+    }
+}

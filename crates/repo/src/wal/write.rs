@@ -1,0 +1,137 @@
+//! Putting a file into the archive.
+
+use std::io::Read;
+
+use pgreel_codec::Codec;
+use pgreel_wal::FileName;
+
+use super::{Meta, Summarizer, Summary, summary};
+use crate::frame::{self, Content, Frame};
+use crate::object::to_binary;
+use crate::repository::Job;
+use crate::{Cluster, Error, Result};
+
+/// A file that is compressed and summarised, but not yet visible in the archive.
+pub struct PreparedFile {
+    cluster: Cluster,
+    name: FileName,
+    first: Frame,
+    parts: Vec<Content>,
+    part_bytes: u64,
+    /// Present for a whole segment.
+    pub summary: Option<Summary>,
+}
+
+/// What became of a file that was offered to the archive.
+#[derive(Debug)]
+pub enum Stored {
+    /// It is durable now, in this many bytes.
+    Created(u64),
+    /// The same bytes were there already, and read back correctly.
+    Identical,
+    /// A sound copy with other bytes is there, and stays.
+    Different,
+    /// A copy is there that cannot be read back.
+    Unreadable(Error),
+}
+
+impl Cluster {
+    /// Reads a file of `len` bytes, one frame at a time.
+    pub fn prepare(&self, name: FileName, len: u64, file: &mut impl Read) -> Result<PreparedFile> {
+        let shared = self.shared();
+        let is_wal = matches!(name, FileName::Segment(_) | FileName::Partial(_));
+        let codec = if is_wal { shared.codec(Codec::Wal) } else { Codec::Zstd };
+        let mut summarizer = match name {
+            FileName::Segment(name) => Some(Summarizer::new(
+                self.identity(),
+                self.segment_size().start_of(self.segment(name)?.number),
+            )),
+            _ => None,
+        };
+        let mut next_frame = |len: u64| {
+            let len = len.min(frame::MAX_LEN as u64) as usize;
+            let Job { framer, buffer } = &mut *shared.jobs.take();
+            buffer.resize(len, 0);
+            file.read_exact(buffer).map_err(Error::Input)?;
+            summarizer.iter_mut().for_each(|summarizer| summarizer.feed(buffer));
+            Ok(framer.encode(&shared.secrets, codec, buffer, &name.to_string()))
+        };
+
+        let first = next_frame(len)?;
+        let (mut parts, mut part_bytes) = (Vec::new(), 0);
+        for offset in (0..len).step_by(frame::MAX_LEN).skip(1) {
+            let frame = next_frame(len - offset)?;
+            let content = frame.info.content;
+            if content.used != 0 {
+                // The name says what the content is, so a part that is there already can only get better.
+                part_bytes += shared.replace(&self.part_key(name, &content), &[], &[frame])?;
+            }
+            parts.push(content);
+        }
+        Ok(PreparedFile {
+            cluster: self.clone(),
+            name,
+            first,
+            parts,
+            part_bytes,
+            summary: summarizer.map(Summarizer::finish),
+        })
+    }
+}
+
+impl PreparedFile {
+    fn contents(&self) -> Vec<Content> {
+        [&[self.first.info.content], self.parts.as_slice()].concat()
+    }
+
+    fn key(&self) -> String {
+        let key = self.cluster.file_key(self.name);
+        match self.name {
+            // Two promotions can leave different files of one name.
+            FileName::Partial(_) => format!(
+                "{key}-{}",
+                hex::encode(&self.cluster.shared().secrets.hash(&to_binary(&self.contents()))[..8])
+            ),
+            _ => key,
+        }
+    }
+
+    fn meta(&self) -> Vec<u8> {
+        let (summary_version, summary) =
+            self.summary.as_ref().map_or((0, Vec::new()), |s| (summary::VERSION, to_binary(s)));
+        to_binary(&Meta { parts: self.parts.clone(), summary_version, summary })
+    }
+
+    /// Makes the file part of the archive, unless its name is taken.
+    pub fn commit(&self) -> Result<Stored> {
+        let key = self.key();
+        if let Some(len) =
+            self.cluster.shared().create(&key, &self.meta(), std::slice::from_ref(&self.first))?
+        {
+            return Ok(Stored::Created(len + self.part_bytes));
+        }
+        let compare = || {
+            let stored =
+                self.cluster.open_key(self.name, &key)?.ok_or_else(|| Error::Missing { key: key.clone() })?;
+            stored.check()?;
+            Ok(if stored.contents() == self.contents() { Stored::Identical } else { Stored::Different })
+        };
+        compare().or_else(|error| {
+            if matches!(error, Error::Damaged { .. } | Error::Missing { .. }) {
+                Ok(Stored::Unreadable(error))
+            } else {
+                Err(error)
+            }
+        })
+    }
+
+    /// Takes the place of the copy that is there, which is kept byte for byte under `superseded/`.
+    pub fn supersede(&self) -> Result<u64> {
+        let (shared, key) = (self.cluster.shared(), self.key());
+        if let Some(old) = shared.store.get(&key, None)? {
+            let hash = hex::encode(&blake3::hash(&old).as_bytes()[..8]);
+            shared.store.create(&self.cluster.key(format_args!("superseded/{}-{hash}", self.name)), old)?;
+        }
+        Ok(shared.replace(&key, &self.meta(), std::slice::from_ref(&self.first))? + self.part_bytes)
+    }
+}
