@@ -1,0 +1,103 @@
+//! Archiving: `wal push`, and the worker behind the archive module.
+//!
+//! Files are stored in parallel and in any order. Then, in order, each segment's edge is checked against the one
+//! before, and only after that is it acknowledged.
+
+mod candidate;
+mod edges;
+mod store;
+mod worker;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use pgreel_repo::wal::Damage;
+use pgreel_repo::{Repository, SystemId};
+use serde::Serialize;
+
+pub use worker::Worker;
+
+use crate::{Progress, parallel};
+use candidate::Candidate;
+use edges::Edges;
+use store::Archiver;
+
+/// What became of one file.
+#[derive(Debug, Serialize)]
+pub struct Pushed {
+    pub name: String,
+    pub outcome: Outcome,
+    pub bytes: u64,
+    pub stored_bytes: u64,
+    /// The file is stored all the same.
+    pub damage: Option<Damage>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Stored,
+    AlreadyStored,
+    Repaired,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PushOptions {
+    /// Whose files they are, for those that do not say so themselves.
+    pub cluster: Option<SystemId>,
+    pub repair: bool,
+}
+
+/// Archives files, and says what became of each. One that fails does not hold up the others.
+pub fn push(
+    repository: &Repository,
+    paths: &[PathBuf],
+    options: PushOptions,
+    progress: &dyn Progress,
+) -> Vec<Result<Pushed>> {
+    let mut results = Vec::new();
+    let mut files = Vec::new();
+    for path in paths {
+        match Candidate::inspect(path) {
+            Ok(file) => files.push(file),
+            Err(error) => results.push(Err(error)),
+        }
+    }
+    files.sort_by_key(|file| file.name);
+    progress.begin("archiving", files.iter().map(|file| file.len).sum());
+
+    let archiver = Archiver::new(repository, options, files.iter().find_map(|file| file.identity));
+    let threads = archiver.threads(files.iter().map(|file| file.len).max().unwrap_or(0));
+    let mut edges = Edges::default();
+    parallel::ordered(
+        &files,
+        threads,
+        |file| (file, archiver.store(file)),
+        |stored| {
+            results.extend(stored.map(|(file, stored)| {
+                progress.advance(file.len);
+                stored.and_then(|stored| {
+                    edges.acknowledge(stored).with_context(|| format!("cannot check {}", file.name))
+                })
+            }));
+        },
+    );
+    results
+}
+
+/// Archives a history file that a server sent, unless one of that name is there.
+pub(crate) fn push_history(
+    cluster: &pgreel_repo::Cluster,
+    timeline: pgreel_wal::Timeline,
+    content: &[u8],
+) -> Result<()> {
+    let name = pgreel_wal::FileName::History(timeline);
+    match cluster.prepare(name, content.len() as u64, &mut &*content)?.commit()? {
+        pgreel_repo::wal::Stored::Created(_) | pgreel_repo::wal::Stored::Identical => Ok(()),
+        pgreel_repo::wal::Stored::Unreadable(error) => Err(error.into()),
+        pgreel_repo::wal::Stored::Different => anyhow::bail!(
+            "the server's {name} differs from the archived one\n  \
+             hint: two servers have each begun a timeline {timeline}. Was a restored copy started with archiving on?"
+        ),
+    }
+}

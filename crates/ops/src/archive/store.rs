@@ -1,0 +1,206 @@
+//! Storing one file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, bail, ensure};
+use pgreel_repo::wal::{Damage, Stored, Summary};
+use pgreel_repo::{Cluster, Identity, Repository};
+use pgreel_wal::{FileName, Lsn, Segment};
+
+use super::{Candidate, Outcome, PushOptions, Pushed};
+use crate::{choose_cluster, datadir, lock};
+
+/// A file that is durable, but whose edge has not been checked.
+pub(super) struct Unacknowledged {
+    pub pushed: Pushed,
+    pub cluster: Cluster,
+    pub segment: Option<(Segment, Summary)>,
+}
+
+pub(super) struct Archiver {
+    repository: Repository,
+    options: PushOptions,
+    /// The cluster of the segments that came with the files.
+    companion: Option<Identity>,
+    /// The last folder asked about, with the cluster whose `pg_wal` it is.
+    owner: Mutex<Option<(PathBuf, Option<Identity>)>>,
+    admitted: Mutex<Option<Cluster>>,
+}
+
+impl Archiver {
+    pub(super) fn new(
+        repository: &Repository,
+        options: PushOptions,
+        companion: Option<Identity>,
+    ) -> Archiver {
+        Archiver {
+            repository: repository.clone(),
+            options,
+            companion,
+            owner: Mutex::default(),
+            admitted: Mutex::default(),
+        }
+    }
+
+    pub(super) fn repository(&self) -> &Repository {
+        &self.repository
+    }
+
+    /// How many files to store at once. Small ones spend their time waiting for a sync, which those that wait
+    /// together share.
+    pub(super) fn threads(&self, file_len: u64) -> usize {
+        let small = ((16 << 20) / file_len.max(1)).min(8) as usize;
+        self.repository.transfers().max((self.repository.jobs() * small).min(64))
+    }
+
+    pub(super) fn store(&self, file: &Candidate) -> Result<Unacknowledged> {
+        let (name, cluster) = (file.name, self.cluster_of(file)?);
+        let segment = match name {
+            FileName::Segment(segment) | FileName::Partial(segment) => {
+                let size = cluster.segment_size().bytes();
+                ensure!(
+                    file.len == size,
+                    "{name} has {} bytes, but this cluster's segments have {size}",
+                    file.len
+                );
+                Some(cluster.segment(segment)?)
+            }
+            _ => None,
+        };
+        let failed = || format!("cannot archive {name}");
+        let mut prepared = cluster
+            .prepare(name, file.len, &mut File::open(&file.path).with_context(failed)?)
+            .with_context(failed)?;
+
+        let damage = prepared.summary.as_ref().and_then(|summary| summary.damage.clone());
+        if let Some(Damage { lsn, .. }) = damage
+            && file.server_has_finished() == Some(false)
+        {
+            // Stored now, it would take the name that the finished segment needs.
+            bail!(
+                "{name} is not finished: its records end at {lsn}\n  hint: the server archives it once it is full, or after pg_switch_wal()."
+            );
+        }
+        let (outcome, stored_bytes) = match prepared.commit().with_context(failed)? {
+            Stored::Created(bytes) => (Outcome::Stored, bytes),
+            Stored::Identical => (Outcome::AlreadyStored, 0),
+            Stored::Unreadable(error) if !self.options.repair => {
+                let fact = error.to_string().lines().next().unwrap_or_default().to_owned();
+                bail!(
+                    "{name} is already archived, but that copy cannot be read back\n  {fact}\n  hint: `pgreel wal push --repair` puts this file in its place."
+                )
+            }
+            Stored::Different
+                if !(self.options.repair && damage.is_none() && is_marked(&cluster, segment)?) =>
+            {
+                return Err(conflict(&cluster, file, segment));
+            }
+            Stored::Unreadable(_) | Stored::Different => {
+                let bytes = prepared.supersede().with_context(failed)?;
+                marks_on(&cluster, segment).iter().try_for_each(|mark| unmark(&cluster, mark, segment))?;
+                (Outcome::Repaired, bytes)
+            }
+        };
+        let pushed = Pushed { name: name.to_string(), outcome, bytes: file.len, stored_bytes, damage };
+        Ok(Unacknowledged { pushed, segment: segment.zip(prepared.summary.take()), cluster })
+    }
+
+    fn cluster_of(&self, file: &Candidate) -> Result<Cluster> {
+        // The control file outranks the first page, which may be the very thing that is damaged.
+        let mut identity = self.owner_of(file)?.or(file.identity);
+        if let Some(wanted) = self.options.cluster {
+            let actual = identity.map_or(wanted, |identity| identity.system_id);
+            ensure!(actual == wanted, "{} belongs to cluster {actual}, not to {wanted}", file.name);
+        } else if identity.is_none() {
+            identity =
+                self.companion.or(datadir::read_control(Path::new("."))?.as_ref().map(datadir::identity_of));
+        }
+        let Some(identity) =
+            identity.or(self.companion.filter(|companion| Some(companion.system_id) == self.options.cluster))
+        else {
+            ensure!(
+                self.options.cluster.is_some() || self.repository.clusters()?.len() == 1,
+                "{} does not say which cluster it belongs to\n  hint: push it together with a segment, or give --cluster.",
+                file.name
+            );
+            return choose_cluster(&self.repository, self.options.cluster);
+        };
+        let mut admitted = lock(&self.admitted);
+        match &*admitted {
+            Some(cluster) if cluster.identity() == identity => Ok(cluster.clone()),
+            _ => Ok(admitted.insert(self.repository.admit(identity)?).clone()),
+        }
+    }
+
+    fn owner_of(&self, file: &Candidate) -> Result<Option<Identity>> {
+        let mut owner = lock(&self.owner);
+        if let Some((_, identity)) = owner.as_ref().filter(|(folder, _)| folder == file.folder()) {
+            return Ok(*identity);
+        }
+        let control =
+            file.data_directory().map(|directory| datadir::read_control(&directory)).transpose()?.flatten();
+        Ok(owner.insert((file.folder().to_owned(), control.as_ref().map(datadir::identity_of))).1)
+    }
+}
+
+/// The notes that can be about this segment: its own, and that of the next, with which it shares a record.
+fn marks_on(cluster: &Cluster, segment: Option<Segment>) -> Vec<String> {
+    let both =
+        segment.into_iter().flat_map(|segment| [segment, Segment { number: segment.number + 1, ..segment }]);
+    both.map(|segment| cluster.name_of(segment).to_string()).collect()
+}
+
+fn mark_about(cluster: &Cluster, mark: &str, segment: Option<Segment>) -> Result<bool> {
+    let end = segment.map(|segment| cluster.segment_size().start_of(segment.number + 1));
+    Ok(cluster.note::<Damage>(mark)?.is_some_and(|damage| Some(damage.lsn) < end))
+}
+
+fn is_marked(cluster: &Cluster, segment: Option<Segment>) -> Result<bool> {
+    marks_on(cluster, segment)
+        .iter()
+        .try_fold(false, |any, mark| Ok(any || mark_about(cluster, mark, segment)?))
+}
+
+fn unmark(cluster: &Cluster, mark: &str, segment: Option<Segment>) -> Result<()> {
+    if mark_about(cluster, mark, segment)? {
+        cluster.delete_note::<Damage>(mark)?;
+    }
+    Ok(())
+}
+
+fn conflict(cluster: &Cluster, file: &Candidate, segment: Option<Segment>) -> anyhow::Error {
+    let place = match (first_difference(cluster, file), segment) {
+        (Ok(offset), Some(segment)) => {
+            format!(
+                "\n  The two copies first differ at {}.",
+                Lsn(cluster.segment_size().start_of(segment.number).0 + offset)
+            )
+        }
+        _ => String::new(),
+    };
+    let hint = match is_marked(cluster, segment) {
+        Ok(true) => {
+            "the archived copy was damaged when it came. `pgreel wal push --repair` puts a sound one in its place."
+        }
+        _ => "two servers may be archiving as the same primary. Was one cloned with archive_mode on?",
+    };
+    anyhow::anyhow!("{} is already archived with different content{place}\n  hint: {hint}", file.name)
+}
+
+fn first_difference(cluster: &Cluster, file: &Candidate) -> Result<u64> {
+    let stored = cluster.open(file.name)?.context("the archived copy is gone")?;
+    let (mut input, mut ours, mut theirs, mut offset) = (File::open(&file.path)?, Vec::new(), Vec::new(), 0);
+    for frame in 0..stored.frames() {
+        stored.read_frame(frame, &mut theirs)?;
+        ours.resize(theirs.len(), 0);
+        input.read_exact(&mut ours)?;
+        match ours.iter().zip(&theirs).position(|(a, b)| a != b) {
+            Some(position) => return Ok(offset + position as u64),
+            None => offset += theirs.len() as u64,
+        }
+    }
+    Ok(offset)
+}

@@ -1,0 +1,258 @@
+//! The pipeline behind every source. Readers cut files into pieces; workers hash each extent, and put those that the
+//! baseline lacks into their own pack.
+
+use std::io::Read;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use crossbeam_channel::{Receiver, Sender, bounded};
+use pgreel_datadir::{Layout, RelationPath, page};
+use pgreel_repo::backup::{EXTENT_SIZE, Entry, Extent, Node, PackWriter};
+use pgreel_wal::Lsn;
+
+use super::Run;
+use super::baseline::Known;
+use crate::lock;
+
+const PIECE_SIZE: usize = 2 << 20;
+/// A cluster with more bad pages than this has a problem that no list would help with.
+const MOST_SUSPECTS: usize = 100_000;
+
+/// A page with a wrong checksum, which may only have been read while it was being written.
+pub(super) struct Suspect {
+    pub path: String,
+    pub relation: RelationPath,
+    pub block: u32,
+}
+
+/// Everything that was read. All of it is durable.
+#[derive(Default)]
+pub(super) struct Taken {
+    pub entries: Vec<Entry>,
+    pub files: u64,
+    pub bytes: u64,
+    pub stored_bytes: u64,
+    pub suspects: Vec<Suspect>,
+}
+
+struct OpenFile {
+    path: Vec<u8>,
+    relation: Option<RelationPath>,
+    known: Known,
+    content: Mutex<Content>,
+}
+
+#[derive(Default)]
+struct Content {
+    extents: Vec<Extent>,
+    /// Known once the reader has come to the end.
+    size: Option<u64>,
+}
+
+struct Piece {
+    file: Arc<OpenFile>,
+    first_extent: usize,
+    bytes: Vec<u8>,
+    len: usize,
+}
+
+struct Shared<'a> {
+    run: &'a Run<'a>,
+    checksums_before: Option<Lsn>,
+    taken: Mutex<Taken>,
+    spare: Mutex<Vec<Vec<u8>>>,
+    failed: AtomicBool,
+    bytes_read: AtomicU64,
+    begun: Instant,
+    next_draft: Mutex<Instant>,
+}
+
+/// Where a source puts what it reads, from any number of threads.
+pub(super) struct Intake<'a> {
+    shared: &'a Shared<'a>,
+    pieces: Sender<Piece>,
+}
+
+pub(super) fn run<T>(
+    run: &Run,
+    checksums_before: Option<Lsn>,
+    read: impl FnOnce(&Intake) -> Result<T>,
+) -> Result<(T, Taken)> {
+    let shared = Shared {
+        run,
+        checksums_before,
+        taken: Mutex::default(),
+        spare: Mutex::default(),
+        failed: AtomicBool::new(false),
+        bytes_read: AtomicU64::new(0),
+        begun: Instant::now(),
+        next_draft: Mutex::new(Instant::now() + Duration::from_secs(1)),
+    };
+    let workers = run.cluster.repository().transfers();
+    let result = std::thread::scope(|scope| {
+        let (pieces, queued) = bounded(workers);
+        let work = |queued| shared.work(&queued).inspect_err(|_| shared.failed.store(true, Relaxed));
+        let workers: Vec<_> =
+            vec![queued; workers].into_iter().map(|queued| scope.spawn(move || work(queued))).collect();
+        let read = read(&Intake { shared: &shared, pieces });
+        // A worker's error comes first: it is why the reader gave up.
+        workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked")).and(read)
+    });
+    // Also after success, since waiting for WAL can still fail.
+    shared.save_draft();
+    let mut taken = std::mem::take(&mut *lock(&shared.taken));
+    taken.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    taken.entries.dedup_by(|a, b| a.path == b.path && a.node == b.node);
+    Ok((result?, taken))
+}
+
+impl Intake<'_> {
+    pub(super) fn jobs(&self) -> usize {
+        self.shared.run.cluster.repository().jobs()
+    }
+
+    /// Notes a directory or a tablespace.
+    pub(super) fn node(&self, path: &[u8], node: Node) {
+        lock(&self.shared.taken).entries.push(Entry { path: path.to_vec(), node });
+    }
+
+    /// Takes in a file, as long as `content` turns out to be.
+    pub(super) fn file(&self, path: &[u8], mut content: impl Read) -> Result<()> {
+        let shared = self.shared;
+        let (relation, known) = (shared.relation(path), shared.run.baseline.known(path)?);
+        let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
+        for first_extent in (0..).step_by(PIECE_SIZE / EXTENT_SIZE) {
+            let mut bytes = lock(&shared.spare).pop().unwrap_or_else(|| vec![0; PIECE_SIZE]);
+            let len = fill(&mut content, &mut bytes)
+                .with_context(|| format!("cannot read {}", String::from_utf8_lossy(path)))?;
+            shared.pace(len as u64);
+            let piece = Piece { file: file.clone(), first_extent, bytes, len };
+            if shared.failed.load(Relaxed) || self.pieces.send(piece).is_err() {
+                bail!("storing the backup failed");
+            }
+            if len < PIECE_SIZE {
+                lock(&file.content).size = Some((first_extent * EXTENT_SIZE + len) as u64);
+                break;
+            }
+        }
+        shared.release(file)
+    }
+}
+
+/// Reads until `buffer` is full or the input ends.
+fn fill(input: &mut impl Read, buffer: &mut [u8]) -> std::io::Result<usize> {
+    let mut len = 0;
+    while len < buffer.len() {
+        match input.read(&mut buffer[len..]) {
+            Ok(0) => break,
+            Ok(more) => len += more,
+            Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(len)
+}
+
+impl Shared<'_> {
+    fn relation(&self, path: &[u8]) -> Option<RelationPath> {
+        let path = str::from_utf8(path).ok()?;
+        // The control file comes last in a stream, so the catalog version is taken from the path that it is part of.
+        let catalog_version =
+            path.split('/').nth(2).and_then(|name| name.rsplit('_').next()?.parse().ok()).unwrap_or(0);
+        RelationPath::parse(path, Layout { major: self.run.cluster.identity().major, catalog_version })
+    }
+
+    fn pace(&self, bytes: u64) {
+        let total = self.bytes_read.fetch_add(bytes, Relaxed) + bytes;
+        if let Some(rate) = self.run.options.max_rate {
+            std::thread::sleep(
+                Duration::from_secs_f64(total as f64 / rate as f64).saturating_sub(self.begun.elapsed()),
+            );
+        }
+    }
+
+    fn work(&self, queued: &Receiver<Piece>) -> Result<()> {
+        let mut packs = self.run.cluster.pack_writer();
+        for Piece { file, first_extent, bytes, len } in queued {
+            let extents = (first_extent..).zip(bytes[..len].chunks(EXTENT_SIZE));
+            let extents: Vec<Extent> = extents
+                .map(|(number, content)| self.extent(&mut packs, &file, number, content))
+                .collect::<Result<_>>()?;
+            lock(&self.spare).push(bytes);
+            self.run.progress.advance(len as u64);
+            {
+                let (all, end) = (&mut lock(&file.content).extents, first_extent + extents.len());
+                all.resize(end.max(all.len()), Extent::default());
+                all[first_extent..end].copy_from_slice(&extents);
+            }
+            self.release(file)?;
+        }
+        let stored_bytes = packs.finish()?;
+        lock(&self.taken).stored_bytes += stored_bytes;
+        Ok(())
+    }
+
+    fn extent(
+        &self,
+        packs: &mut PackWriter,
+        file: &OpenFile,
+        number: usize,
+        content: &[u8],
+    ) -> Result<Extent> {
+        if let (Some(start), Some(relation), Ok(content)) =
+            (self.checksums_before, file.relation, content.try_into())
+        {
+            let block = relation.first_block().wrapping_add(number as u32);
+            // A page that changed during the backup may be torn, and replay overwrites it.
+            if !page::verify(content, block) && page::header(content).lsn() < start {
+                let suspects = &mut lock(&self.taken).suspects;
+                if suspects.len() < MOST_SUSPECTS {
+                    suspects.push(Suspect {
+                        path: String::from_utf8_lossy(&file.path).into_owned(),
+                        relation,
+                        block,
+                    });
+                }
+            }
+        }
+        let hash = self.run.cluster.hash_extent(content);
+        let address = match file.known.find(number, &hash) {
+            Some(address) => address,
+            None => packs.add(content, file.relation.is_some())?,
+        };
+        Ok(Extent { hash, address })
+    }
+
+    /// Whoever lets go of a file last enters it in the list.
+    fn release(&self, file: Arc<OpenFile>) -> Result<()> {
+        let Some(file) = Arc::into_inner(file) else { return Ok(()) };
+        let Content { extents, size } = std::mem::take(&mut *lock(&file.content));
+        // After a failure, a piece may have been dropped instead of stored.
+        let Some(size) = size.filter(|_| !self.failed.load(Relaxed)) else { return Ok(()) };
+        let (map, stored_bytes) = self.run.cluster.store_map(&extents, file.known.map.as_ref())?;
+        {
+            let mut taken = lock(&self.taken);
+            taken.entries.push(Entry { path: file.path, node: Node::File { size, map } });
+            (taken.files, taken.bytes, taken.stored_bytes) =
+                (taken.files + 1, taken.bytes + size, taken.stored_bytes + stored_bytes);
+        }
+        if let Ok(mut next_draft) = self.next_draft.try_lock()
+            && *next_draft <= Instant::now()
+        {
+            let began = Instant::now();
+            self.save_draft();
+            // Drafts get a twentieth of one thread's time, however many files there are.
+            *next_draft = Instant::now() + (began.elapsed() * 20).max(Duration::from_secs(1));
+        }
+        Ok(())
+    }
+
+    fn save_draft(&self) {
+        let entries = lock(&self.taken).entries.clone();
+        if let Err(error) = self.run.cluster.save_draft(&entries) {
+            tracing::debug!("cannot save the draft: {error}");
+        }
+    }
+}

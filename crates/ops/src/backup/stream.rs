@@ -1,0 +1,99 @@
+//! A backup that the server sends over a replication connection.
+
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Context, Result, bail};
+use pgreel_client::{BackupOptions, ConnInfo, Replication};
+use pgreel_datadir::BackupLabel;
+use pgreel_repo::backup::{BackupInfo, Node};
+use pgreel_repo::{Identity, SystemId};
+use pgreel_wal::Timeline;
+
+use super::intake::Intake;
+use super::{End, Run, tree};
+use crate::archive::push_history;
+
+pub(super) fn backup<'a>(
+    server: &ConnInfo,
+    begin: impl FnOnce(Identity) -> Result<Run<'a>>,
+) -> Result<BackupInfo> {
+    let mut session = Replication::connect(server)?;
+    let system_id = SystemId(session.identify_system()?.system_id);
+    let run = begin(Identity { system_id, major: session.major(), segment_size: session.segment_size()? })?;
+    let checksums = session.show("data_checksums")? == "on";
+
+    // The server would fail the whole backup for one bad page, just when a backup is needed most.
+    let options = BackupOptions {
+        label: format!("pgreel {}", run.id),
+        verify_checksums: false,
+        ..BackupOptions::default()
+    };
+    let mut backup = session.base_backup(&options)?;
+    let (start, bytes) =
+        (backup.start_position(), backup.tablespaces().iter().map(|tablespace| tablespace.size).sum());
+    let (label, taken) = run.take(bytes, checksums.then_some(start.lsn), |intake| {
+        let mut label = None;
+        while let Some(archive) = backup.next_archive()? {
+            let tablespace = archive.tablespace();
+            let prefix = tablespace.oid.map_or(String::new(), |oid| format!("pg_tblspc/{oid}"));
+            match &tablespace.location {
+                Some(location) if location.is_absolute() => {
+                    intake.node(
+                        prefix.as_bytes(),
+                        Node::Tablespace { location: location.as_os_str().as_bytes().to_vec() },
+                    );
+                }
+                Some(_) => intake.node(prefix.as_bytes(), Node::Directory),
+                None => {}
+            }
+            label = unpack(archive, prefix.as_bytes(), intake)?.or(label);
+        }
+        label.context("the server sent no backup_label")
+    })?;
+    let end = backup.finish()?;
+
+    // Archiving may have begun after a promotion, and recovery cannot do without these.
+    let history = |session: &mut Replication, timeline| {
+        anyhow::Ok(push_history(&run.cluster, timeline, &session.timeline_history(timeline)?)?)
+    };
+    if end.timeline > Timeline(1) {
+        history(&mut session, end.timeline)?;
+        for ancestor in super::wal::unarchived_ancestors(&run.cluster, end.timeline)? {
+            if let Err(error) = history(&mut session, ancestor) {
+                tracing::debug!("no history of timeline {ancestor}: {error}");
+            }
+        }
+    }
+    drop(session);
+    run.finish(&label, End::Reported(end.lsn, end.timeline), taken)
+}
+
+/// Takes in the members of a tar archive, and returns the backup's label if it is one of them.
+fn unpack(archive: impl Read, prefix: &[u8], intake: &Intake) -> Result<Option<BackupLabel>> {
+    let mut label = None;
+    for member in tar::Archive::new(archive).entries()? {
+        let mut member = member?;
+        let name = member.path_bytes().into_owned();
+        let parts = [prefix].into_iter().chain(name.split(|&byte| byte == b'/'));
+        let path = parts.filter(|part| !matches!(*part, b"" | b".")).collect::<Vec<_>>().join(&b'/');
+        match member.header().entry_type() {
+            _ if tree::is_left_out(&path)
+                && path != BackupLabel::PATH.as_bytes()
+                && path != b"global/pg_control" => {}
+            tar::EntryType::Directory => intake.node(&path, Node::Directory),
+            tar::EntryType::Regular if path == BackupLabel::PATH.as_bytes() => {
+                let mut content = Vec::new();
+                member.by_ref().take(1 << 20).read_to_end(&mut content)?;
+                label = Some(BackupLabel::parse(&content)?);
+                intake.file(&path, content.as_slice())?;
+            }
+            tar::EntryType::Regular => intake.file(&path, member)?,
+            other => bail!(
+                "the server sent {} as a {other:?}, which a backup cannot hold",
+                String::from_utf8_lossy(&path)
+            ),
+        }
+    }
+    Ok(label)
+}

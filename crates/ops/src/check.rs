@@ -1,0 +1,121 @@
+//! `check`: proves that what the server writes now arrives in the repository and can be read back.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use pgreel_client::{ConnInfo, Connection};
+use pgreel_repo::wal::Happening;
+use pgreel_repo::{Repository, SystemId};
+use pgreel_wal::SegmentName;
+use serde::Serialize;
+
+use crate::setup::{identify, setting};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub system_id: SystemId,
+    /// The segment that made the round trip.
+    pub segment: String,
+    pub seconds: f64,
+    pub backups: usize,
+}
+
+pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> Result<Report> {
+    let session = &mut Connection::connect(server)?;
+    let identity = identify(session)?;
+    ensure!(
+        session.parameter("in_hot_standby") != Some("on"),
+        "this server is a standby, which writes no WAL to test with\n  hint: check its primary."
+    );
+    if setting(session, "archive_mode")? == "off" {
+        let pending = session
+            .query_value("select pending_restart from pg_settings where name = 'archive_mode'", &[])?;
+        let hint = if pending.as_deref() == Some("t") {
+            "restart the server, which turns it on"
+        } else {
+            "run `pgreel setup`"
+        };
+        bail!("archive_mode is off\n  hint: {hint}.");
+    }
+    let failures = |session: &mut Connection| {
+        let count = session.query_value("select failed_count from pg_stat_archiver", &[])?;
+        anyhow::Ok(count.unwrap_or_default().parse::<u64>()?)
+    };
+    let (began, failed_before) = (Instant::now(), failures(session)?);
+    let marker = format!("pgreel check {}", jiff::Timestamp::now());
+    let name = session.query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker])?;
+    let name = name.as_deref().and_then(SegmentName::parse).context("the server named no segment")?;
+    session.batch("select pg_switch_wal()")?;
+
+    let (cluster, segment) = loop {
+        // The archiver registers the first cluster itself.
+        if let Some(cluster) = repository.cluster(identity.system_id)?
+            && let segment = cluster.segment(name)?
+            && cluster.summary(segment)?.is_some()
+        {
+            break (cluster, segment);
+        }
+        let done = session.query_value(
+            "select last_archived_wal >= $1 and last_archived_wal !~ 'history' from pg_stat_archiver",
+            &[&name.to_string()],
+        )?;
+        let elsewhere = done.as_deref() == Some("t")
+            && repository.cluster(identity.system_id)?.is_none_or(|cluster| {
+                cluster
+                    .segment(name)
+                    .and_then(|segment| cluster.summary(segment))
+                    .is_ok_and(|summary| summary.is_none())
+            });
+        ensure!(
+            !elsewhere,
+            "the server archived {name}, but not to {}\n  hint: `pgreel setup --replace` points it there.",
+            repository.location()
+        );
+        // PostgreSQL tries three times before it rests for a minute.
+        if failures(session)? >= failed_before + 3 {
+            bail!(
+                "the server fails to archive\n  hint: its log has the reason. Can its user run pgreel, and write to {}?",
+                repository.location()
+            );
+        }
+        if began.elapsed() > timeout {
+            let waiting = session
+                .query_value("select count(*) from pg_ls_archive_statusdir() where name like '%.ready'", &[]);
+            let waiting = waiting
+                .ok()
+                .flatten()
+                .map_or(String::new(), |count| format!("\n  {count} files are waiting to be archived."));
+            bail!(
+                "{name} was not archived within {} s{waiting}\n  hint: see the server's log. Has `pgreel setup` been run?",
+                timeout.as_secs()
+            );
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    };
+
+    let summary = cluster.open_segment(segment)?.summarize(segment)?;
+    if let Some(damage) = summary.damage {
+        bail!("{name} arrived damaged: it has {} at {}", damage.problem, damage.lsn);
+    }
+    let is_marker =
+        |what: &Happening| matches!(what, Happening::RestorePoint { name, .. } if name == marker.as_bytes());
+    let mut found = summary.facts.events.iter().any(|event| is_marker(&event.what));
+    if !found {
+        // The record may have begun in the segment before.
+        let route = crate::Route::new(&cluster, segment.timeline)?;
+        route.walk(segment.number.saturating_sub(1)..=segment.number, |stretch| {
+            found |= stretch.facts.events.iter().any(|event| is_marker(&event.what));
+            Ok(std::ops::ControlFlow::<()>::Continue(()))
+        })?;
+    }
+    ensure!(
+        found,
+        "the archived {name} was not written by this server\n  hint: two servers may be archiving as the same primary."
+    );
+    Ok(Report {
+        system_id: identity.system_id,
+        segment: name.to_string(),
+        seconds: began.elapsed().as_secs_f64(),
+        backups: cluster.backup_ids()?.len(),
+    })
+}

@@ -1,0 +1,19 @@
+//! Which of a repository's clusters a command means.
+
+use anyhow::{Context, Result};
+use pgreel_repo::{Cluster, Repository, SystemId};
+
+/// The cluster that was asked for, or else the one that was registered last.
+pub fn choose_cluster(repository: &Repository, wanted: Option<SystemId>) -> Result<Cluster> {
+    let location = repository.location();
+    match wanted {
+        Some(id) => repository.cluster(id)?.with_context(|| {
+            format!("{location} holds no cluster {id}\n  hint: `pgreel status` lists its clusters.")
+        }),
+        None => repository.clusters()?.pop().with_context(|| {
+            format!(
+                "nothing has been stored in {location} yet\n  hint: run `pgreel setup`, then `pgreel backup`."
+            )
+        }),
+    }
+}

@@ -1,0 +1,69 @@
+//! Looking at a data directory on this host.
+
+use std::fs;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use pgreel_datadir::{ControlError, ControlFile};
+use pgreel_repo::{Identity, SystemId};
+use pgreel_wal::layout::LongPageHeader;
+use pgreel_wal::{Origin, SegmentName};
+
+/// The directory's control file, if it has one.
+pub(crate) fn read_control(directory: &Path) -> Result<Option<ControlFile>> {
+    let path = directory.join(ControlFile::PATH);
+    let context = || format!("cannot read {}", path.display());
+    let mut torn_reads = 0;
+    loop {
+        let Some(bytes) = if_there(fs::read(&path)).with_context(context)? else { return Ok(None) };
+        match ControlFile::parse(&bytes) {
+            // A running server rewrites the file in place.
+            Err(ControlError::Crc) if torn_reads < 5 => torn_reads += 1,
+            parsed => return parsed.map(Some).with_context(context),
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+}
+
+pub(crate) fn identity_of(control: &ControlFile) -> Identity {
+    Identity {
+        system_id: SystemId(control.system_id()),
+        major: control.major(),
+        segment_size: control.segment_size(),
+    }
+}
+
+/// Whether a file in `pg_wal` is the segment that it is named for, and not an old one that waits to be used again.
+pub(crate) fn holds_its_segment(path: &Path, name: SegmentName, cluster: Identity) -> bool {
+    let mut header = [0; LongPageHeader::LEN];
+    let read = fs::File::open(path).and_then(|mut file| file.read_exact(&mut header));
+    let start =
+        name.segment(cluster.segment_size).map(|segment| cluster.segment_size.start_of(segment.number));
+    read.is_ok()
+        && Origin::parse(&header).is_ok_and(|origin| (origin.into(), Some(origin.start)) == (cluster, start))
+}
+
+/// Turns "no such file" into `None`.
+pub(crate) fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The process id of the server that runs in this directory, if one does.
+pub(crate) fn running_server(directory: &Path) -> Result<Option<i32>> {
+    let path = directory.join("postmaster.pid");
+    let Some(content) =
+        if_there(fs::read(&path)).with_context(|| format!("cannot read {}", path.display()))?
+    else {
+        return Ok(None);
+    };
+    // A backend in single-user mode writes its id negated.
+    let pid =
+        String::from_utf8_lossy(&content).lines().next().and_then(|line| line.trim().parse::<i32>().ok());
+    let pid = pid.map(i32::saturating_abs).and_then(rustix::process::Pid::from_raw);
+    let alive = |&pid: &_| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH);
+    Ok(pid.filter(alive).map(|pid| pid.as_raw_nonzero().get()))
+}

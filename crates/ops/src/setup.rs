@@ -1,0 +1,138 @@
+//! `setup`: points a running server's archiver at the repository.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use pgreel_client::{ConnInfo, Connection, quote_literal};
+use pgreel_repo::{Identity, Repository, SystemId};
+use pgreel_wal::SegmentSize;
+use serde::Serialize;
+
+use crate::text::server_command;
+
+pub struct Request {
+    /// Takes over from another archiver.
+    pub replace: bool,
+    /// Sets `archive_command` although the module could be loaded.
+    pub without_module: bool,
+    /// The module's name or path, as the server is to load it.
+    pub module: String,
+    pub config: Option<PathBuf>,
+    /// The words that make a server run pgreel on this repository.
+    pub program: Vec<OsString>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub system_id: SystemId,
+    /// Whether the server archives through the module, and not through `archive_command`.
+    pub module: bool,
+    pub changed: Vec<Setting>,
+    pub restart_needed: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Setting {
+    pub name: &'static str,
+    pub value: String,
+}
+
+/// The value of a setting as the configuration gives it. `SHOW` has only "(disabled)" for `archive_command` while
+/// archiving is off.
+pub(crate) fn setting(session: &mut Connection, name: &str) -> Result<String> {
+    let sql =
+        "select coalesce((select reset_val from pg_settings where name = $1), current_setting($1, true))";
+    Ok(session.query_value(sql, &[name])?.unwrap_or_default())
+}
+
+pub(crate) fn identify(session: &mut Connection) -> Result<Identity> {
+    // The server shows the identifier as a signed number.
+    let id =
+        session.query_value("select system_identifier from pg_control_system()", &[])?.unwrap_or_default();
+    let size = setting(session, "wal_segment_size")?.parse().ok().and_then(SegmentSize::new);
+    Ok(Identity {
+        system_id: SystemId(
+            id.parse::<i64>().context("the server gave no system identifier")?.cast_unsigned(),
+        ),
+        major: session.major(),
+        segment_size: size.context("the server gave no segment size")?,
+    })
+}
+
+pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> Result<Report> {
+    let session = &mut Connection::connect(server)?;
+    ensure!(
+        session.parameter("is_superuser") == Some("on"),
+        "setup changes the server's configuration, which {} may not\n  hint: connect as a superuser.",
+        server.user()
+    );
+    let identity = identify(session)?;
+    let (library, command) = (setting(session, "archive_library")?, setting(session, "archive_command")?);
+    let module = if library.contains("pgreel") && request.module == "pgreel" {
+        library.clone()
+    } else {
+        request.module.clone()
+    };
+    let use_module = !request.without_module && load_module(session, &module)?;
+
+    let location = repository.location().to_string();
+    let our_command =
+        String::from_utf8([server_command(&request.program), b" wal push %p".to_vec()].concat())
+            .context("a path is not UTF-8")?;
+    let current_repository = setting(session, "pgreel.repo")?;
+    let rival = match (library.as_str(), command.as_str()) {
+        ("", "" | ":" | "true" | "/bin/true") => None,
+        ("", command) => (command != our_command).then(|| "archive_command is set".to_owned()),
+        (library, _) if !library.contains("pgreel") => Some(format!("archive_library is {library}")),
+        _ => (!current_repository.is_empty() && current_repository != location)
+            .then(|| format!("pgreel.repo is {current_repository}")),
+    };
+    if let Some(rival) = rival.filter(|_| !request.replace) {
+        bail!(
+            "this server archives somewhere else: {rival}\n  hint: --replace takes over, and the other archive then gets no more WAL."
+        );
+    }
+    repository.register(identity)?;
+
+    let mut wanted = Vec::new();
+    if use_module {
+        let config = request.config.as_ref().map(|path| path.display().to_string()).unwrap_or_default();
+        wanted.extend([
+            ("pgreel.repo", location),
+            ("pgreel.config", config),
+            ("archive_library", module),
+            ("archive_command", String::new()),
+        ]);
+    } else {
+        wanted.extend([("archive_command", our_command), ("archive_library", String::new())]);
+    }
+    // Without a timeout, there is no bound on how much a quiet server can lose.
+    let defaults =
+        [("archive_timeout", "0", "60s"), ("archive_mode", "off", "on"), ("wal_level", "minimal", "replica")];
+    for (name, unset, value) in defaults {
+        if setting(session, name)? == unset {
+            wanted.push((name, value.into()));
+        }
+    }
+
+    let mut changed = Vec::new();
+    for (name, value) in wanted {
+        if setting(session, name)? != value {
+            session.batch(&format!("alter system set {name} = {}", quote_literal(&value)))?;
+            changed.push(Setting { name, value });
+        }
+    }
+    session.batch("select pg_reload_conf()")?;
+    let restart_needed = changed.iter().any(|setting| matches!(setting.name, "archive_mode" | "wal_level"));
+    Ok(Report { system_id: identity.system_id, module: use_module, changed, restart_needed })
+}
+
+/// Whether the server can load the module.
+fn load_module(session: &mut Connection, module: &str) -> Result<bool> {
+    const UNDEFINED_FILE: &str = "58P01";
+    match session.batch(&format!("load {}", quote_literal(module))) {
+        Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) && module == "pgreel" => Ok(false),
+        loaded => loaded.map(|_| true).context("the server cannot load the archive module"),
+    }
+}
