@@ -1,0 +1,63 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use pgreel_ops::backup::{Options, Source, backup};
+use pgreel_repo::backup::BackupInfo;
+
+use crate::input;
+use crate::output::{self, Progress, bytes};
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Store every page anew, sharing nothing with earlier backups
+    #[arg(long)]
+    full: bool,
+    /// Read the running server's files straight from its data directory, in parallel
+    #[arg(long, value_name = "DIR")]
+    pgdata: Option<PathBuf>,
+    /// Take in a plain pg_basebackup whose WAL has been pushed
+    #[arg(long, value_name = "DIR", conflicts_with = "pgdata")]
+    adopt: Option<PathBuf>,
+    /// Read at most this much per second
+    #[arg(long, value_name = "SIZE", value_parser = input::size)]
+    max_rate: Option<u64>,
+    /// Give up when the backup's WAL is awaited and nothing is archived for this long
+    #[arg(long, default_value = "2m", value_parser = input::duration, value_name = "DURATION")]
+    wal_timeout: Duration,
+}
+
+pub fn run(settings: &Settings, args: Args) -> Result<()> {
+    let source = match (args.adopt, args.pgdata) {
+        (Some(directory), _) => Source::Adopt(directory),
+        (None, Some(directory)) => Source::Direct(settings.server()?, directory),
+        (None, None) => Source::Stream(settings.server()?),
+    };
+    let options = Options {
+        full: args.full,
+        max_rate: args.max_rate,
+        wal_timeout: args.wal_timeout,
+        cluster: settings.cluster_id()?,
+    };
+    let info = backup(&settings.repository()?, &source, options, &Progress::new())?;
+    output::report(settings.json(), &info, describe)
+}
+
+pub fn describe(info: &BackupInfo) -> String {
+    let kind = format!("{:?}", info.kind).to_lowercase();
+    let corrupt = match info.corrupt_pages {
+        0 => String::new(),
+        count => format!("\n{count} pages had a wrong checksum on the server."),
+    };
+    format!(
+        "Backup {} ({kind}): {} in {} files, stored in {}.\nIt can be restored to any point from {:.0} ({} on timeline {}).{corrupt}",
+        info.id,
+        bytes(info.bytes),
+        info.files,
+        bytes(info.stored_bytes),
+        info.time,
+        info.end_lsn,
+        info.end_timeline
+    )
+}

@@ -1,0 +1,115 @@
+//! One module per command: its arguments, and how its result reads.
+
+mod backup;
+mod check;
+mod fetch;
+mod init;
+mod keys;
+mod module;
+mod pack;
+mod push;
+mod restore;
+mod setup;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::output;
+use crate::settings::{Flags, Settings};
+
+/// Continuous archiving, backup and point-in-time recovery for PostgreSQL 15 to 18
+#[derive(Parser)]
+#[command(name = "pgreel", version, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create a repository
+    Init(init::Args),
+    /// Point a running server at the repository
+    Setup(setup::Args),
+    /// Prove that archiving works end to end, now
+    Check(check::Args),
+    /// Take a backup
+    Backup(backup::Args),
+    /// Make a data directory that recovers to a point in time
+    Restore(restore::Args),
+    /// Archive, fetch and look inside WAL
+    #[command(subcommand)]
+    Wal(Wal),
+    /// Manage the archive module, pgreel.so
+    #[command(subcommand)]
+    Module(module::Command),
+    /// Manage the passphrase of an encrypted repository
+    #[command(subcommand)]
+    Passphrase(keys::Passphrase),
+    /// Manage the key file of an encrypted repository
+    #[command(subcommand)]
+    Key(keys::Key),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+enum Wal {
+    /// Archive files: the archive_command, and the way to import a plain archive
+    Push(push::Args),
+    /// Get a file from the archive: the restore_command
+    ///
+    /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any failure, which stops recovery.
+    Fetch(fetch::Args),
+    /// Compress one file with the WAL codec, without a repository
+    Pack(pack::Args),
+    /// Undo `wal pack`
+    Unpack(pack::Args),
+    /// Serve the archive module
+    #[command(hide = true)]
+    Worker,
+}
+
+impl Cli {
+    pub fn is_fetch(&self) -> bool {
+        matches!(self.command, Command::Wal(Wal::Fetch(_)))
+    }
+
+    pub fn run(self) -> Result<ExitCode> {
+        let settings = Settings::load(self.flags);
+        if let Command::Wal(Wal::Worker) = self.command {
+            return push::serve_module(settings).map(|()| ExitCode::SUCCESS);
+        }
+        let settings = &settings?;
+        match self.command {
+            Command::Init(args) => init::run(settings, &args)?,
+            Command::Setup(args) => setup::run(settings, args)?,
+            Command::Check(args) => check::run(settings, &args)?,
+            Command::Backup(args) => backup::run(settings, args)?,
+            Command::Restore(args) => restore::run(settings, args)?,
+            Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
+            Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
+            Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
+            Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
+            Command::Wal(Wal::Worker) => {}
+            Command::Module(command) => module::run(settings, command)?,
+            Command::Passphrase(command) => keys::passphrase(settings, &command)?,
+            Command::Key(command) => keys::key(settings, &command)?,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "pgreel", &mut script);
+                output::write(&script)?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[test]
+fn the_arguments_are_consistent() {
+    Cli::command().debug_assert();
+}

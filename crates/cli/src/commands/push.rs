@@ -1,0 +1,84 @@
+use std::ffi::OsStr;
+use std::io::{self, BufRead, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use pgreel_ops::archive::{Outcome, PushOptions, Pushed, Worker, push};
+use pgreel_repo::Repository;
+use serde::Serialize;
+
+use crate::output::{self, Progress, bytes};
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Put a sound file in the place of a damaged copy, which is kept
+    #[arg(long)]
+    repair: bool,
+    /// Segments, and .history, .backup and .partial files
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(Default, Serialize)]
+struct Report {
+    files: Vec<Pushed>,
+    errors: Vec<String>,
+}
+
+pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
+    let repository = Repository::open(&settings.options()?)?;
+    let options = PushOptions { cluster: settings.cluster_id()?, repair: args.repair };
+    let mut report = Report::default();
+    for result in push(&repository, &args.files, options, &Progress::new()) {
+        match result {
+            Ok(pushed) => report.files.push(pushed),
+            Err(error) => report.errors.push(format!("{error:#}")),
+        }
+    }
+    report.errors.iter().for_each(|error| tracing::error!("{error}"));
+    output::report(settings.json(), &report, |Report { files, .. }| {
+        // As an archive_command it would fill the server's log.
+        if args.files.len() == 1 && !args.repair {
+            return String::new();
+        }
+        let count = |outcome| files.iter().filter(|file| file.outcome == outcome).count();
+        format!(
+            "Stored {} files in {}, and repaired {}; {} were archived already.",
+            count(Outcome::Stored),
+            bytes(files.iter().map(|file| file.stored_bytes).sum()),
+            count(Outcome::Repaired),
+            count(Outcome::AlreadyStored)
+        )
+    })?;
+    Ok(if report.errors.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Answers each path on stdin with one line on stdout, until the module closes the pipe.
+pub fn serve_module(settings: Result<Settings>) -> Result<()> {
+    let options = settings.and_then(|settings| settings.archiver_options());
+    let (mut worker, mut answers) = (options.map(Worker::new), io::stdout().lock());
+    for path in io::stdin().lock().split(b'\n') {
+        let path = path?;
+        let answer = match &mut worker {
+            Ok(worker) => {
+                worker.archive(Path::new(OsStr::from_bytes(&path))).map_err(|error| format!("{error:#}"))
+            }
+            Err(error) => Err(format!("{error:#}")),
+        };
+        match answer {
+            Ok(pushed) => writeln!(answers, "ok {}", pushed.name)?,
+            Err(error) => {
+                writeln!(answers, "error {}", error.lines().map(str::trim).collect::<Vec<_>>().join("; "))?
+            }
+        }
+        // The module starts another, which reads the settings again.
+        if worker.is_err() {
+            break;
+        }
+    }
+    // Files that were being stored ahead are not acknowledged, so there is no need to wait for them.
+    std::process::exit(0)
+}

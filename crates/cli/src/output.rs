@@ -1,0 +1,120 @@
+//! Results go to stdout; logs and progress to stderr.
+
+use std::fmt::{self, Display};
+use std::io::{self, IsTerminal, Write};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use serde::Serialize;
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::{self, Layer, SubscriberExt};
+
+/// Without a terminal, long work logs a line this often.
+const LINE_INTERVAL: Duration = Duration::from_secs(30);
+
+static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+
+pub fn start_logging() {
+    let ours =
+        if std::env::var_os("PGREEL_DEBUG").is_some() { LevelFilter::DEBUG } else { LevelFilter::INFO };
+    let subscriber =
+        tracing_subscriber::registry().with(Log.with_filter(Targets::new().with_target("pgreel", ours)));
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}
+
+struct Log;
+
+impl<S: Subscriber> Layer<S> for Log {
+    fn on_event(&self, event: &Event<'_>, _: layer::Context<'_, S>) {
+        let mut line = String::from(match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        });
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| line += &format!("{value:?}"));
+        // One write, so that lines stay whole in a log that the server writes to as well.
+        let line = harmless(&line) + "\n";
+        BAR.suspend(|| drop(io::stderr().write_all(line.as_bytes())));
+    }
+}
+
+/// Names come from servers and repositories, and must not be able to steer a terminal.
+fn harmless(text: &str) -> String {
+    let escape =
+        |c: char| if c.is_control() && c != '\n' { c.escape_debug().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// Writes to stdout. A reader that has had enough is no error.
+pub fn write(bytes: &[u8]) -> Result<()> {
+    BAR.finish_and_clear();
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the result"),
+    }
+}
+
+/// Prints a command's result, as JSON or as `text` gives it.
+pub fn report<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+    let text = if json { serde_json::to_string_pretty(value)? } else { harmless(text(value).trim_end()) };
+    if text.is_empty() { Ok(()) } else { write((text + "\n").as_bytes()) }
+}
+
+pub fn bytes(count: u64) -> impl Display {
+    HumanBytes(count)
+}
+
+/// A bar on a terminal, and a line now and then elsewhere.
+pub struct Progress {
+    next_line: Option<Mutex<Instant>>,
+}
+
+impl Progress {
+    pub fn new() -> Progress {
+        if !io::stderr().is_terminal() {
+            return Progress { next_line: Some(Mutex::new(Instant::now() + LINE_INTERVAL)) };
+        }
+        let style = ProgressStyle::with_template(
+            "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+        );
+        BAR.set_style(style.expect("the template is valid"));
+        Progress { next_line: None }
+    }
+}
+
+impl pgreel_ops::Progress for Progress {
+    fn begin(&self, stage: &'static str, bytes: u64) {
+        BAR.set_message(stage);
+        BAR.set_length(bytes);
+        BAR.reset();
+        if self.next_line.is_none() {
+            BAR.set_draw_target(ProgressDrawTarget::stderr());
+        }
+    }
+
+    fn advance(&self, count: u64) {
+        BAR.inc(count);
+        if let Some(Ok(mut next_line)) = self.next_line.as_ref().map(Mutex::try_lock)
+            && *next_line <= Instant::now()
+        {
+            *next_line = Instant::now() + LINE_INTERVAL;
+            tracing::info!(
+                "{}: {} of about {}",
+                BAR.message(),
+                bytes(BAR.position()),
+                bytes(BAR.length().unwrap_or(0))
+            );
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        BAR.finish_and_clear();
+    }
+}

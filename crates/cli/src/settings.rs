@@ -1,0 +1,290 @@
+//! Settings: a flag, then a `PGREEL_*` variable, then the TOML file, then the default.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::ValueEnum;
+use pgreel_client::ConnInfo;
+use pgreel_repo::{Cluster, Compression, Credential, Location, Options, Repository, StoreOptions, SystemId};
+use serde::Deserialize;
+use zeroize::Zeroizing;
+
+const SYSTEM_FILE: &str = "/etc/pgreel/pgreel.toml";
+
+/// The settings that every command takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct Flags {
+    /// The repository: a directory, or s3://, gs:// or az:// and a bucket
+    #[arg(long, global = true, env = "PGREEL_REPO", value_name = "DIR|URL", hide_env_values = true)]
+    repo: Option<String>,
+    /// The settings file [default: ~/.config/pgreel/pgreel.toml, or /etc/pgreel/pgreel.toml]
+    #[arg(long, global = true, env = "PGREEL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The system identifier of the cluster [default: the one registered last]
+    #[arg(long, global = true, env = "PGREEL_CLUSTER", value_name = "SYSID")]
+    cluster: Option<SystemId>,
+    /// How many cores to use [default: all, but at most 8 for archiving]
+    #[arg(long, short, global = true, env = "PGREEL_JOBS", value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+    /// How to compress what is stored [default: pgreel]
+    #[arg(long, global = true, env = "PGREEL_CODEC")]
+    codec: Option<Codec>,
+    /// The key of an encrypted repository
+    #[arg(long, global = true, env = "PGREEL_KEY_FILE", value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// The server, as a connection string or URI [default: the PG* variables]
+    #[arg(
+        long,
+        short,
+        global = true,
+        env = "PGREEL_DBNAME",
+        value_name = "CONNINFO",
+        hide_env_values = true
+    )]
+    dbname: Option<String>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Codec {
+    /// Understands WAL records and pages
+    Pgreel,
+    /// Takes about twice the space, and less CPU
+    Zstd,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    repo: Option<String>,
+    cluster: Option<toml::Value>,
+    jobs: Option<NonZeroUsize>,
+    codec: Option<Codec>,
+    key_file: Option<PathBuf>,
+    passphrase_file: Option<PathBuf>,
+    dbname: Option<String>,
+    password_file: Option<PathBuf>,
+    #[serde(default)]
+    storage: StoreOptions,
+}
+
+pub struct Settings {
+    flags: Flags,
+    file: File,
+    /// Absolute, if there is a file.
+    path: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn load(flags: Flags) -> Result<Settings> {
+        let usual =
+            user_folder().map(|folder| folder.join("pgreel.toml")).into_iter().chain([SYSTEM_FILE.into()]);
+        let path = flags.config.clone().or_else(|| usual.into_iter().find(|path| path.exists()));
+        let path = path.map(std::path::absolute).transpose()?;
+        let read = |path: &PathBuf| {
+            read_file(path).with_context(|| format!("cannot use the settings file {}", path.display()))
+        };
+        Ok(Settings { file: path.as_ref().map(read).transpose()?.unwrap_or_default(), flags, path })
+    }
+
+    pub fn json(&self) -> bool {
+        self.flags.json
+    }
+
+    pub fn config_path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// A path in the file is relative to the file.
+    fn beside_file(&self, path: &Path) -> PathBuf {
+        self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path)
+    }
+
+    pub fn location(&self) -> Result<Location> {
+        Ok(match (&self.flags.repo, &self.file.repo) {
+            (Some(repo), _) => repo.parse()?,
+            (None, Some(repo)) if repo.contains("://") || repo.is_empty() => repo.parse()?,
+            (None, Some(repo)) => self.beside_file(Path::new(repo)).to_string_lossy().parse()?,
+            (None, None) => bail!(
+                "no repository is set\n  hint: give --repo, set PGREEL_REPO, or put repo = \"...\" into {SYSTEM_FILE}."
+            ),
+        })
+    }
+
+    pub fn cluster_id(&self) -> Result<Option<SystemId>> {
+        let in_file = self
+            .file
+            .cluster
+            .as_ref()
+            .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned).parse());
+        Ok(self.flags.cluster.or(in_file.transpose().map_err(|error: String| anyhow!(error))?))
+    }
+
+    /// The key file that is set, or else where `init --encrypt` puts this repository's.
+    pub fn key_file(&self) -> Result<Option<PathBuf>> {
+        let set =
+            self.flags.key_file.clone().or(self.file.key_file.as_deref().map(|path| self.beside_file(path)));
+        let name = format!("{:08x}.key", pgreel_wal::crc32c(self.location()?.to_string().as_bytes()));
+        Ok(set.or(user_folder().map(|folder| folder.join(name))).map(std::path::absolute).transpose()?)
+    }
+
+    /// Whether a server finds the key, given only the repository and the settings file.
+    pub fn key_is_known_to_servers(&self) -> Result<bool> {
+        let in_file = self.file.key_file.is_some() || self.file.passphrase_file.is_some();
+        Ok(in_file || (self.flags.key_file.is_none() && self.key_file()?.is_some_and(|path| path.exists())))
+    }
+
+    pub fn passphrase(&self) -> Result<Option<Zeroizing<String>>> {
+        match passphrase_from("PGREEL_PASSPHRASE")? {
+            None => self
+                .file
+                .passphrase_file
+                .as_deref()
+                .map(|path| read_secret(&self.beside_file(path)))
+                .transpose(),
+            found => Ok(found),
+        }
+    }
+
+    fn credential(&self) -> Result<Option<Credential>> {
+        let key_file = self.key_file()?.map(Credential::KeyFile);
+        if self.flags.key_file.is_some()
+            || (self.file.key_file.is_some() && passphrase_from("PGREEL_PASSPHRASE")?.is_none())
+        {
+            return Ok(key_file);
+        }
+        let by_default = self.key_file()?.filter(|path| path.exists()).map(Credential::DefaultKeyFile);
+        Ok(self.passphrase()?.map(Credential::Passphrase).or(by_default))
+    }
+
+    pub fn options(&self) -> Result<Options> {
+        self.options_with_at_most(usize::MAX)
+    }
+
+    /// For work that runs on the primary all day, and should leave a large host most of its cores.
+    pub fn archiver_options(&self) -> Result<Options> {
+        self.options_with_at_most(8)
+    }
+
+    fn options_with_at_most(&self, default_jobs: usize) -> Result<Options> {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(default_jobs);
+        Ok(Options {
+            location: self.location()?,
+            store: self.file.storage.clone(),
+            credential: self.credential()?,
+            compression: self.compression(),
+            jobs: self.flags.jobs.or(self.file.jobs).map_or_else(cores, |jobs| jobs.get().min(1024)),
+        })
+    }
+
+    pub fn compression(&self) -> Compression {
+        match self.flags.codec.or(self.file.codec) {
+            Some(Codec::Zstd) => Compression::Zstd,
+            Some(Codec::Pgreel) | None => Compression::Pgreel,
+        }
+    }
+
+    pub fn repository(&self) -> Result<Repository> {
+        Ok(Repository::open(&self.options()?)?)
+    }
+
+    pub fn cluster(&self) -> Result<Cluster> {
+        pgreel_ops::choose_cluster(&self.repository()?, self.cluster_id()?)
+    }
+
+    /// Whether the user has said where a server is.
+    pub fn names_a_server(&self) -> bool {
+        self.flags.dbname.is_some()
+            || self.file.dbname.is_some()
+            || ["PGHOST", "PGHOSTADDR", "PGSERVICE"].iter().any(|name| std::env::var_os(name).is_some())
+    }
+
+    pub fn server(&self) -> Result<ConnInfo> {
+        let mut server = ConnInfo::resolve(self.flags.dbname.as_deref().or(self.file.dbname.as_deref()))?;
+        let from_argv =
+            self.flags.dbname.is_some() && self.flags.dbname != std::env::var("PGREEL_DBNAME").ok();
+        ensure!(
+            !(from_argv && server.has_inline_password()),
+            "a password on the command line is visible to every user of this host\n  hint: use ~/.pgpass, PGPASSWORD, or password_file in the settings file."
+        );
+        if let Some(path) =
+            self.file.password_file.as_deref().filter(|_| std::env::var_os("PGPASSWORD").is_none())
+        {
+            server.set_password(&read_secret(&self.beside_file(path))?)?;
+        }
+        if server.dbname().is_none() {
+            server.set_dbname("postgres")?;
+        }
+        Ok(server)
+    }
+
+    /// The words that make a server run pgreel on this repository, without this process's directory and variables.
+    pub fn program(&self, repository: &Repository) -> Result<Vec<OsString>> {
+        let mut words = vec![executable()?.into(), "--repo".into(), repository.location().to_string().into()];
+        words.extend(self.path.iter().flat_map(|path| ["--config".into(), path.into()]));
+        if repository.master_key().is_some() {
+            match self.key_file()?.filter(|path| repository.is_opened_by(path)) {
+                Some(path) => words.extend(["--key-file".into(), path.into()]),
+                None if self.file.passphrase_file.is_some() => {}
+                None => tracing::warn!(
+                    "the server will need PGREEL_PASSPHRASE in its environment, since no key file is set\n  \
+                     hint: `pgreel key export FILE` writes one, for --key-file."
+                ),
+            }
+        }
+        Ok(words)
+    }
+}
+
+pub fn executable() -> Result<PathBuf> {
+    std::env::current_exe().context("cannot tell where pgreel is installed")
+}
+
+fn user_folder() -> Option<PathBuf> {
+    let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("pgreel"))
+}
+
+/// A passphrase from a variable, or from the file that the same variable with `_FILE` names.
+pub fn passphrase_from(variable: &str) -> Result<Option<Zeroizing<String>>> {
+    match std::env::var(variable) {
+        Ok(passphrase) if !passphrase.is_empty() => Ok(Some(passphrase.into())),
+        Err(std::env::VarError::NotUnicode(_)) => bail!("{variable} is not UTF-8"),
+        _ => {
+            std::env::var_os(format!("{variable}_FILE")).map(|path| read_secret(Path::new(&path))).transpose()
+        }
+    }
+}
+
+/// The first line of a file, as an editor may have saved it.
+fn read_secret(path: &Path) -> Result<Zeroizing<String>> {
+    let content = Zeroizing::new(
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?,
+    );
+    let line = content.trim_start_matches('\u{feff}').lines().next().filter(|line| !line.is_empty());
+    Ok(line.with_context(|| format!("{} is empty", path.display()))?.to_owned().into())
+}
+
+fn read_file(path: &Path) -> Result<File> {
+    let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("it is not UTF-8\n  hint: save it with that encoding.")?;
+    let text = text.trim_start_matches('\u{feff}');
+    // The parser's own report quotes the line, which may hold a secret.
+    toml::from_str(text).map_err(|error| {
+        let line = error.span().map_or(0, |span| text.as_bytes()[..span.start.min(text.len())].iter().filter(|&&byte| byte == b'\n').count()) + 1;
+        let names: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
+        match names.split_first().filter(|_| error.message().starts_with("unknown field")) {
+            Some((unknown, known)) => match known.iter().min_by_key(|known| strsim::damerau_levenshtein(&unknown.to_lowercase(), known)) {
+                Some(nearest) => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: did you mean {nearest:?}?"),
+                None => anyhow!("line {line}: there is no setting {unknown:?}"),
+            },
+            None => anyhow!("line {line}: {}\n  hint: the file is TOML, as in repo = \"/var/backups/pgreel\" and jobs = 4.", error.message().trim()),
+        }
+    })
+}
