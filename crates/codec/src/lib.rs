@@ -110,7 +110,10 @@ impl Coder {
             return self.store.zstd.compress(ZSTD_LEVEL, input, out);
         }
         let end = out.len();
-        if self.store.zstd.might_beat(ZSTD_LEVEL, input, end - start) {
+        // zstd gets its turn unless it is sure to lose. A backup has less time to spare for that.
+        let margin = if codec == Codec::Wal { 0.8 } else { 1.0 };
+        if self.store.zstd.estimate(ZSTD_LEVEL, input).is_none_or(|size| (end - start) as f64 > size * margin)
+        {
             self.store.zstd.compress(ZSTD_LEVEL, input, out);
             if out.len() - end <= end - start {
                 out.drain(start..end);

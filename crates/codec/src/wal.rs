@@ -166,7 +166,7 @@ impl WalCoder {
 
         // The labels and the first edge replace all that the identity and the skipped bytes put on the pages.
         let segment_size = SegmentSize::new(LARGEST_SEGMENT).expect("a valid segment size");
-        let identity = Identity { segment_size, ..Identity::new(Major::V15, 0) };
+        let identity = Identity { segment_size, ..Identity::new(Major::ALL[0], 0) };
         let room = frame.len() - first_page;
         let mut framer = Framer::new(&mut frame[first_page..], identity, Lsn(address), Lsn(prev));
         framer.resume(&[0; PAGE_SIZE], skipped);
@@ -183,6 +183,10 @@ impl WalCoder {
         }
         let end = first_page + framer.written();
         ensure(end > start, "it has no records")?;
+        ensure(
+            address % LARGEST_SEGMENT + (end - first_page) as u64 <= LARGEST_SEGMENT,
+            "it spans segments",
+        )?;
 
         let mut batch = store.read(&mut allowance, input)?;
         batch.row(EDGES, &mut frame[..start]);

@@ -29,21 +29,43 @@ enum Way {
     Bulk,
 }
 
-pub(super) const TABLES: usize = 4 * Tuples::TABLES;
+/// Tables that keep apart the rows of transactions that load one relation at the same time.
+const STREAMS: usize = 8;
+/// How many tuples a transaction inserts to count as loading.
+const LOAD: u32 = 16;
+
+const WAY_TABLES: usize = 4 * Tuples::TABLES;
+pub(super) const TABLES: usize = WAY_TABLES + STREAMS;
 
 pub(super) struct Relation {
     tables: usize,
     echo_hint: u8,
+    /// The latest transaction of each stream, and how many tuples it has inserted.
+    inserters: [(u32, u32); STREAMS],
+    /// Whether the last transaction to give up its stream was loading.
+    loading: bool,
 }
 
 impl Relation {
     /// A relation that uses [`TABLES`] tables from `tables` on.
     pub fn new(tables: usize) -> Self {
-        Self { tables, echo_hint: 0 }
+        Self { tables, echo_hint: 0, inserters: [(0, 0); STREAMS], loading: false }
     }
 
     fn tuples(&self, way: Way) -> Tuples {
         Tuples(self.tables + way as usize * Tuples::TABLES)
+    }
+
+    /// Counts an insert by `xid`, and returns its stream's table if the relation is being loaded.
+    #[inline(always)]
+    fn stream(&mut self, xid: u32) -> Option<usize> {
+        let stream = xid as usize % STREAMS;
+        let (owner, count) = &mut self.inserters[stream];
+        if *owner != xid {
+            (self.loading, *owner, *count) = (*count >= LOAD, xid, 0);
+        }
+        *count += 1;
+        self.loading.then_some(self.tables + WAY_TABLES + stream)
     }
 }
 
@@ -239,6 +261,7 @@ impl<'a> Change<'a> {
         let (tuples, new, old) = (&mut self.memory.tuples, self.new.tuple_slot(), self.old.tuple_slot());
         match way {
             Way::Updated => tuple::echo(io, tables, &tuples[old], &mut relation.echo_hint, body),
+            Way::Inserted => io.row(relation.stream(self.xid).unwrap_or(tables.body(has_nulls)), body),
             _ => io.row(tables.body(has_nulls), body),
         }
         match way {

@@ -285,16 +285,15 @@ pub(super) fn heap_body(page: &[u8], item: u16) -> Option<&[u8]> {
 /// A number that pages of one relation tend to share and pages of others do not.
 pub(crate) fn signature(page: &[u8]) -> u32 {
     let Some(bounds) = Bounds::of(page) else { return 0 };
-    if bounds.special < page.len() {
-        // B-trees keep their level here, and other indexes their page type.
-        return (u32::from(u16_at(page, page.len() - 8) != 0) << 14 | bounds.special as u32) << 16;
+    let pointers = page[HEADER..bounds.lower].as_chunks().0.iter();
+    let mut tuples =
+        pointers.map(|&pointer| split_pointer(u32::from_le_bytes(pointer))).filter(|tuple| tuple.2 > 0);
+    if bounds.special == page.len() {
+        // The number of columns.
+        return tuples.next().map_or(0, |(offset, ..)| u32::from(u16_at(page, offset + LOGGED_FROM) & 0x7ff));
     }
-    let mut pointers = page[HEADER..bounds.lower]
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&pointer| split_pointer(u32::from_le_bytes(pointer)));
-    pointers
-        .find(|&(_, _, len)| len > 0)
-        .map_or(0, |(offset, _, _)| u32::from(u16_at(page, offset + LOGGED_FROM) & 0x7ff))
+    // The kind of index, and the width of its keys if they have one. The first may be a shortened high key.
+    let mut lens = tuples.skip(1).map(|(.., len)| len);
+    let width = lens.next().filter(|&first| lens.all(|len| len == first)).unwrap_or(0);
+    (bounds.special << 16 | width) as u32
 }

@@ -3,6 +3,8 @@
 //! The shape is what is left of the headers once the fields are zeroed. A workload has few of them, and a
 //! transaction goes through them in a predictable order.
 
+use std::hint::select_unpredictable;
+
 use pgreel_wal::layout::RecordHeader;
 use rustc_hash::FxHashMap;
 
@@ -128,7 +130,7 @@ impl RecordModel {
     pub fn code<C: Channel>(&mut self, io: &mut C, buffer: &mut Vec<u8>, room: usize) -> Option<usize> {
         let xid = self.code_xid(io, u32_at(buffer, XID));
         let (owner, context) = self.contexts[xid as usize % TRANSACTIONS];
-        let number = self.code_shape(io, if owner == xid { context } else { START })?;
+        let number = self.code_shape(io, select_unpredictable(owner == xid, context, START))?;
         let shape = &mut self.shapes[number];
         self.context = shape.tables;
         self.contexts[xid as usize % TRANSACTIONS] = (xid, shape.tables);
@@ -203,14 +205,14 @@ impl RecordModel {
             code @ 2..255 => [code as u8],
             _ => [OTHER],
         });
-        self.xid = match code {
-            SAME => self.xid,
-            NONE => 0,
-            OTHER => u32::from_le_bytes(io.choice(XIDS, || xid.to_le_bytes())),
-            _ => base.wrapping_sub(code.into()),
-        };
-        if code == NEXT || code == OTHER && (self.xid > self.newest_xid) {
-            self.newest_xid = self.xid;
+        if code == OTHER {
+            self.xid = u32::from_le_bytes(io.choice(XIDS, || xid.to_le_bytes()));
+            self.newest_xid = self.newest_xid.max(self.xid);
+        } else {
+            // Which transaction comes next is a toss-up, so this must not branch.
+            let named = select_unpredictable(code == NONE, 0, base.wrapping_sub(code.into()));
+            self.xid = select_unpredictable(code == SAME, self.xid, named);
+            self.newest_xid = self.newest_xid.wrapping_add((code == NEXT).into());
         }
         self.xid
     }

@@ -2,7 +2,7 @@
 
 use super::{Tid, shift_u16, take};
 use crate::input::{u16_at, u32_at, u64_at};
-use crate::table::Channel;
+use crate::table::{Channel, copy};
 
 /// The tables for tuples that reach one relation in one way.
 #[derive(Clone, Copy)]
@@ -172,13 +172,13 @@ pub(super) struct Remembered {
 }
 
 impl Remembered {
-    const MAX: usize = 127;
+    const MAX: usize = 63;
     pub const EMPTY: Self = Self { bytes: [0; Self::MAX], len: 0 };
 
     #[inline]
     pub fn set(&mut self, body: &[u8]) {
         let len = body.len().min(Self::MAX);
-        self.bytes[..len].copy_from_slice(&body[..len]);
+        copy(&mut self.bytes[..len], &body[..len]);
         self.len = len as u8;
     }
 
@@ -205,7 +205,7 @@ pub(super) fn echo<C: Channel>(
         return io.fail();
     };
     if !C::ENCODING {
-        crate::table::copy(to, from);
+        copy(to, from);
     }
     io.row(tables.body(len > 0), rest);
 }

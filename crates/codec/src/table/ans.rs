@@ -117,10 +117,10 @@ impl BitReader<'_> {
     /// The next 57 bits or more, with zeros past the end.
     #[inline]
     fn peek(&self) -> u64 {
-        let rest = self.bytes.get(self.position / 8..).unwrap_or_default();
-        let word = match rest.len() {
-            8.. => u64_at(rest, 0),
-            _ => rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+        let at = self.position / 8;
+        let word = match self.bytes.get(at..at + 8) {
+            Some(word) => u64_at(word, 0),
+            None => self.bytes.iter().skip(at).rfold(0, |word, &byte| word << 8 | u64::from(byte)),
         };
         word >> (self.position % 8)
     }
@@ -242,20 +242,26 @@ pub(super) fn decode(input: &mut Input, out: &mut [u8]) -> Result<()> {
         *rank += 1;
     }
 
-    let mut states = [(); WAYS].map(|()| bits.take(log) as usize);
-    let mut group = |out: &mut [u8]| {
-        let mut word = bits.peek();
-        for (state, out) in states.iter_mut().zip(out) {
-            let Transition { byte, len, base } = transitions[*state % MAX_STATES];
-            *out = byte;
-            *state = usize::from(base) + (word & MASKS[usize::from(len)]) as usize;
-            word >>= len;
-            bits.position += usize::from(len);
-        }
+    let step = |state: &mut usize, word: &mut u64, position: &mut usize| {
+        let Transition { byte, len, base } = transitions[*state % MAX_STATES];
+        *state = usize::from(base) + (*word & MASKS[usize::from(len)]) as usize;
+        *word >>= len;
+        *position += usize::from(len);
+        byte
     };
+    let [mut a, mut b, mut c, mut d] = [(); WAYS].map(|()| bits.take(log) as usize);
     let (groups, rest) = out.as_chunks_mut::<WAYS>();
-    groups.iter_mut().for_each(|out| group(out));
-    group(rest);
+    for group in groups {
+        let mut word = bits.peek();
+        for (out, state) in group.iter_mut().zip([&mut a, &mut b, &mut c, &mut d]) {
+            *out = step(state, &mut word, &mut bits.position);
+        }
+    }
+    // An array, indexed by a variable as here, would keep the states above out of registers.
+    let (mut states, mut word) = ([a, b, c, d], bits.peek());
+    for (out, state) in rest.iter_mut().zip(&mut states) {
+        *out = step(state, &mut word, &mut bits.position);
+    }
     ensure(states == [0; WAYS] && bits.position.is_multiple_of(8), "an entropy-coded plane ends wrongly")?;
     input.bytes(bits.position / 8).map(drop)
 }

@@ -129,7 +129,8 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
     }
     assert_eq!(to.len(), from.len());
     match from.len() {
-        33.. => to.copy_from_slice(from),
+        65.. => to.copy_from_slice(from),
+        33.. => ends::<32>(to, from),
         16.. => ends::<16>(to, from),
         8.. => ends::<8>(to, from),
         4.. => ends::<4>(to, from),

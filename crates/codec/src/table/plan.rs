@@ -19,12 +19,21 @@ const MAX_SAMPLE: usize = 256;
 const PATIENCE: f32 = 40.0;
 /// Bits per row that a lane may lose and still be chosen, because lanes are faster than zstd.
 const LANE_BONUS: f32 = 0.25;
-const MATCH_BITS: f32 = 22.0;
+const MATCH_BITS: f32 = 20.0;
 
 #[derive(Default)]
 pub(super) struct Plan {
     pub cut: Cut,
     pub filters: Vec<Filter>,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Head,
+    /// Of what the head leaves.
+    Foot {
+        head: usize,
+    },
 }
 
 /// One sampled row, and where its bytes lie in [`Planner::text`].
@@ -38,8 +47,8 @@ pub(super) struct Planner {
     sample: Vec<Sampled>,
     /// The sampled rows, without those middles that no lane can reach.
     text: Vec<u8>,
-    /// What zstd might spend on each byte of `text`, in bits.
-    costs: Vec<f32>,
+    /// The bits that zstd might save if each byte of `text` went to the head, or to the foot.
+    costs: Vec<[f32; 2]>,
     values: Vec<u32>,
 }
 
@@ -50,11 +59,10 @@ impl Planner {
             return plan;
         }
         self.take_sample(rows);
-        let narrow = rows.width().filter(|&width| width <= NARROW);
-        if let Some(width) = narrow {
+        if let Some(width) = rows.width().filter(|&width| width <= NARROW) {
             plan.cut.head = width.next_multiple_of(LANE);
             for at in (0..width).step_by(LANE) {
-                self.gather(|len| (at.min(len)..(at + LANE).min(len), 0));
+                self.gather(End::Head, at);
                 plan.filters.push(self.best_filter(rows.count()).0);
             }
             return plan;
@@ -63,14 +71,9 @@ impl Planner {
         // Short rows are padded to the lanes' width, and that must not multiply the table's size.
         let longest = self.sample.iter().map(|row| row.len).max().unwrap_or(0).next_multiple_of(LANE);
         let room = longest.min(rows.len() / rows.count() * 5 / 4 + LANE);
-        plan.filters = self
-            .choose_lanes(rows.count(), room.min(MAX_HEAD), |at, len| (at.min(len)..(at + LANE).min(len), 0));
+        plan.filters = self.choose_lanes(End::Head, room.min(MAX_HEAD), rows.count());
         let head = plan.filters.len() * LANE;
-        let foot = self.choose_lanes(rows.count(), (room - head).min(MAX_FOOT), |at, len| {
-            let from_end = |distance: usize| len.saturating_sub(distance).max(head.min(len));
-            let range = from_end(at + LANE)..from_end(at);
-            (range.clone(), LANE - range.len())
-        });
+        let foot = self.choose_lanes(End::Foot { head }, (room - head).min(MAX_FOOT), rows.count());
         plan.cut = Cut { head, foot: foot.len() * LANE };
         plan.filters.extend(foot.iter().rev());
         plan
@@ -105,28 +108,21 @@ impl Planner {
             let distance = usize::from((at as u16).wrapping_sub(std::mem::replace(slot, at as u16)));
             let len = text[at..].iter().zip(&text[at - distance..]).take_while(|(a, b)| a == b).count();
             if distance > 0 && len >= 5 {
-                self.costs.resize(at + len, MATCH_BITS / len as f32);
+                // A match costs the same until its last byte is gone.
+                self.costs.push([0.0, MATCH_BITS]);
+                self.costs.resize(at + len - 1, [0.0; 2]);
+                self.costs.push([MATCH_BITS, 0.0]);
             } else {
-                // Words that are new to a small sample will mostly have been seen in the whole table.
-                self.costs.push(match text[at] {
-                    b'a'..=b'z' | b'A'..=b'Z' | b' ' => 3.5,
-                    0 | b'0'..=b'9' => 5.5,
-                    _ => 8.5,
-                });
+                self.costs.push([literal_bits(text[at.saturating_sub(1)], text[at]); 2]);
             }
         }
     }
 
     /// The lanes, counted from one end of the rows, that gain most over leaving their bytes to zstd.
-    fn choose_lanes(
-        &mut self,
-        rows: usize,
-        room: usize,
-        place: impl Fn(usize, usize) -> Place,
-    ) -> Vec<Filter> {
+    fn choose_lanes(&mut self, end: End, room: usize, rows: usize) -> Vec<Filter> {
         let (mut filters, mut gain, mut best) = (Vec::new(), 0.0, (0.0, 0));
         while (filters.len() + 1) * LANE <= room && gain > best.0 - PATIENCE {
-            let as_text = self.gather(|len| place(filters.len() * LANE, len));
+            let as_text = self.gather(end, filters.len() * LANE);
             let (filter, as_lane) = self.best_filter(rows);
             filters.push(filter);
             gain += as_text - as_lane + LANE_BONUS;
@@ -138,16 +134,25 @@ impl Planner {
         filters
     }
 
-    /// Collects one lane of the sample, and returns its cost as text in bits per row.
-    fn gather(&mut self, place: impl Fn(usize) -> Place) -> f32 {
+    /// Collects the sample's lane `at` bytes from `end`, and returns its cost as text in bits per row.
+    fn gather(&mut self, end: End, at: usize) -> f32 {
         self.values.clear();
         let mut cost = 0.0;
         for row in &self.sample {
-            let (range, shift) = place(row.len);
-            let range = row.start + range.start..row.start + range.end;
-            cost += self.costs.get(range.clone()).map_or(0.0, |costs| costs.iter().sum());
+            let (from, to, side) = match end {
+                End::Head => (at.min(row.len), (at + LANE).min(row.len), 0),
+                End::Foot { head } => {
+                    let before_end =
+                        |distance: usize| row.len.saturating_sub(distance).max(head.min(row.len));
+                    (before_end(at + LANE), before_end(at), 1)
+                }
+            };
+            let range = row.start + from..row.start + to;
+            let padding = side * (LANE - range.len());
+            cost +=
+                self.costs.get(range.clone()).map_or(0.0, |costs| costs.iter().map(|cost| cost[side]).sum());
             let value = self.text[range].iter().rfold(0, |value, &byte| value << 8 | u32::from(byte));
-            self.values.push(value.unbounded_shl(8 * shift as u32));
+            self.values.push(value.unbounded_shl(8 * padding as u32));
         }
         cost / self.sample.len() as f32
     }
@@ -188,8 +193,15 @@ impl Planner {
     }
 }
 
-/// The bytes of a row that fall in a lane, and how many bytes of padding precede them there.
-type Place = (std::ops::Range<usize>, usize);
+fn literal_bits(before: u8, byte: u8) -> f32 {
+    match byte {
+        0 => 1.5,
+        _ if byte.is_ascii_digit() || byte.is_ascii_hexdigit() && before.is_ascii_hexdigit() => 5.5,
+        // Words that are new to a small sample will mostly have been seen in the whole table.
+        _ if [before, byte].iter().all(|&byte| byte.is_ascii_alphabetic() || byte == b' ') => 1.0,
+        _ => 8.75,
+    }
+}
 
 /// How much `n log n` grows from `n` to `n + 1`.
 static GROWTH: [f32; MAX_SAMPLE] = {
