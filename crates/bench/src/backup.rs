@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use pgreel_bench::{Corpora, Table, Target, megabytes, megabytes_per_second, ratio, seconds, wall_time};
 use pgreel_testkit::{
@@ -21,7 +21,8 @@ const UPDATE: &str = "
                   order by random() limit (select pages / 100 from size))
     update orders set note = reverse(note) where ctid = any (array(
         select (select min(ctid) from orders where ctid >= format('(%s,0)', n)::tid
-                                               and ctid < format('(%s,0)', n + 1)::tid) from page))";
+                                               and ctid < format('(%s,0)', n + 1)::tid) from page));
+    \\echo :ROW_COUNT";
 
 #[derive(clap::Args)]
 #[command(mut_arg("postgres", |arg| arg.default_value("15")))]
@@ -130,7 +131,8 @@ impl Round {
         let archiving = tool.start(source.postgres(), &data, jobs)?;
         let full = back_up(&archiving, true);
         let restore = restore(&archiving);
-        archiving.cluster.sql(UPDATE);
+        let updated: u32 = archiving.cluster.sql(UPDATE).trim().parse()?;
+        ensure!(updated > 0, "the update changed no page");
         let incremental = back_up(&archiving, false);
         // An incremental backup that is small counts only if it is also right.
         self::restore(&archiving);

@@ -13,8 +13,8 @@ const END_TO_END: [&str; 3] = ["archive", "backup", "restore"];
 pub fn run(args: &[&str]) -> Result<()> {
     let mut bench = Command::new(cargo::build("pgreel-bench", "release")?);
     let end_to_end = args.first().is_some_and(|name| END_TO_END.contains(name)) && !args.contains(&"--help");
-    if end_to_end && std::env::var_os("PGREEL_BENCH_BINARY").is_none() {
-        bench.env("PGREEL_BENCH_BINARY", cargo::build("pgreel", "release")?);
+    if end_to_end {
+        bench.env("PGREEL_TEST_BINARY", cargo::pgreel("release")?);
     }
     Err(bench.args(args).exec()).context("cannot run the benchmark")
 }

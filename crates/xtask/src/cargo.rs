@@ -19,6 +19,11 @@ pub fn command() -> Command {
     cargo
 }
 
+/// The `pgreel` to show or to measure: the one in `PGREEL_TEST_BINARY`, else a build of this checkout.
+pub fn pgreel(profile: &str) -> Result<PathBuf> {
+    std::env::var_os("PGREEL_TEST_BINARY").map_or_else(|| build("pgreel", profile), |path| Ok(path.into()))
+}
+
 /// Builds the binary of a package of the same name, and returns where it is.
 pub fn build(package: &str, profile: &str) -> Result<PathBuf> {
     let output = command()

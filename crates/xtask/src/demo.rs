@@ -14,7 +14,7 @@ const SUMMARY: &str = "select count(*), sum(amount), sum(hashtext(note)) from or
 
 pub fn run() -> Result<()> {
     let postgres = any_postgres()?;
-    let pgreel = Pgreel::new(cargo::build("pgreel", "dev")?);
+    let pgreel = Pgreel::new(cargo::pgreel("dev")?);
     let dir = scratch();
     let mut primary = Cluster::builder(&postgres).start();
     let mut shell = Shell::new(&pgreel, &primary, dir.path())?;

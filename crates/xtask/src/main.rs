@@ -22,6 +22,7 @@ Usage: cargo xtask TASK [ARGS]
 Environment:
   PGREEL_TEST_MAJORS    PostgreSQL majors to test, such as 15,18 [default: all]
   PGREEL_TEST_TOOLS     Where servers, peers and corpora are kept [default: /var/tmp/pgreel-tools*]
+  PGREEL_TEST_BINARY    A pgreel for demo and bench to use [default: build this checkout]
   CI=true               Fail if a major cannot be installed";
 
 fn main() -> ExitCode {

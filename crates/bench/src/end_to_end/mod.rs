@@ -15,7 +15,7 @@ use pgreel_testkit::Pgreel;
 #[derive(clap::Args)]
 pub struct Subject {
     /// The pgreel binary; xtask builds one unless the variable is set
-    #[arg(long, env = "PGREEL_BENCH_BINARY", value_name = "FILE")]
+    #[arg(long, env = "PGREEL_TEST_BINARY", value_name = "FILE")]
     binary: PathBuf,
 }
 
