@@ -96,34 +96,37 @@ impl Job for Decompress<'_> {
 fn whole_group(kernel: impl Kernel, input: &[u8], out: &mut [u8], from: Progress) -> Option<Progress> {
     // A group takes at most 25 bytes. The rest lets an index that is reduced modulo 32 go without a check.
     let group: &[u8; 32 + GROUP_ITEMS] = input.get(from.read..)?.first_chunk()?;
-    let mut control = u32::from(group[0]) | 1 << GROUP_ITEMS;
-    let (mut read, mut written) = (1, from.written);
     let last_start = out.len().checked_sub(GROUP_ITEMS + HALF)?;
+    // The loop's end is often mispredicted. Clearing bits, not shifting them, lets it be known soonest.
+    let mut matches = group[0];
+    // Item `n` begins at `n + skew` in the group.
+    let (mut item, mut skew, mut written) = (0, 1, from.written);
     while written <= last_start {
-        let literals = control.trailing_zeros() as usize;
-        out[written..written + GROUP_ITEMS].copy_from_slice(&group[read % 32..][..GROUP_ITEMS]);
-        read += literals;
-        written += literals;
-        control = control >> 1 >> literals;
-        if control == 0 {
-            return Some(Progress { read: from.read + read, written });
+        out[written..written + GROUP_ITEMS].copy_from_slice(&group[(item + skew) % 32..][..GROUP_ITEMS]);
+        if matches == 0 {
+            return Some(Progress {
+                read: from.read + GROUP_ITEMS + skew,
+                written: written + GROUP_ITEMS - item,
+            });
         }
-
-        let tag = &group[read % 32..];
+        let next = matches.trailing_zeros() as usize;
+        matches &= matches - 1;
+        written += next - item;
+        let tag = &group[(next + skew) % 32..];
         let Match { offset, mut len } = Match::from_tag([tag[0], tag[1]]);
-        read += 2;
+        (item, skew) = (next + 1, skew + 1);
+
         let source = written.wrapping_sub(offset);
         if source >= written {
             return None;
         }
-        if len <= HALF {
-            // Repeating even what does not overlap costs less than a branch that cannot be predicted.
-            let chunk = kernel.repeat(out.get(source..source + HALF)?.first_chunk()?, offset.min(HALF));
-            out.get_mut(written..written + HALF)?.copy_from_slice(&chunk[..HALF]);
+        if len <= offset.min(HALF) {
+            let chunk: [u8; HALF] = *out.get(source..source + HALF)?.first_chunk()?;
+            out.get_mut(written..written + HALF)?.copy_from_slice(&chunk);
         } else {
             if len == LONG_MATCH {
                 len += usize::from(tag[2]);
-                read += 1;
+                skew += 1;
             }
             copy_long(kernel, out.get_mut(source..written + len + WIDTH)?, offset, len);
         }

@@ -103,8 +103,9 @@ impl History {
         }
         // With fewer than four bytes left, the first one is the hash.
         let left = end - self.linked;
-        for at in left.saturating_sub(HASHED_BYTES - 1)..left.min(BATCH) {
-            hashes[at] = byte(at) & mask;
+        for (at, hash) in hashes.iter_mut().enumerate().take(left).skip(left.saturating_sub(HASHED_BYTES - 1))
+        {
+            *hash = byte(at) & mask;
         }
         hashes
     }
