@@ -12,7 +12,8 @@ pub use segments::SEGMENTS;
 pub use transactions::TRANSACTIONS;
 pub use wraparound::WRAPAROUND;
 
+use super::{LOGICAL, PAGES};
 use crate::Workload;
 
 /// Between them these write every kind of record that is replayed natively, in a few seconds each.
-pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, TRANSACTIONS, WRAPAROUND];
+pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, LOGICAL, PAGES, TRANSACTIONS, WRAPAROUND];

@@ -31,6 +31,7 @@ begin; drop table victim; savepoint s; update ledger set note = 'p' where n = 3;
 commit prepared 'drops';
 begin; create table stillborn as select 1 as n; prepare transaction 'creates';
 rollback prepared 'creates';
+select pg_create_restore_point('passed');
 select pg_logical_emit_message(true, 'test', 'transactional'), pg_logical_emit_message(false, 'test', 'not');";
 
 const ORIGINS: &str = "

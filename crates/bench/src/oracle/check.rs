@@ -72,7 +72,8 @@ pub fn check(corpus: &Corpus, hand_over: HandOver) -> Result<Report> {
     let (mut native, control) = natives.swap_remove(0);
     let expected = finish(&mut stock, corpus, &control)?;
     let found = finish(&mut native, corpus, &control)?;
-    native.assert_clean_log(&[]);
+    // Any server warns of a tablespace inside `pg_tblspc` when it becomes consistent.
+    native.assert_clean_log(&["found in pg_tblspc"]);
     ensure!(found == expected, "after native replay the server says\n{found}\ninstead of\n{expected}");
 
     // A restore often runs on a later minor than the one that wrote the WAL.
