@@ -65,6 +65,14 @@ impl Arena {
         id
     }
 
+    /// Brings a record's beginning into the processor's cache. Nothing waits for the result, so the misses of many
+    /// such calls overlap.
+    #[inline]
+    pub fn touch(&self, id: RecordId) {
+        let byte = |offset| self.memory.get(id.0 as usize + offset).copied().unwrap_or(0);
+        std::hint::black_box(byte(0) ^ byte(64) ^ byte(112));
+    }
+
     #[inline]
     pub fn get(&self, id: RecordId) -> Record<'_> {
         let (prefix, rest) =

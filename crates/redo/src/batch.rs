@@ -4,11 +4,12 @@
 //! changes to pages. That differs from the order of the records, and gives the same result because a drop or a
 //! truncation takes out of the batch whatever it makes moot. What remains for a file is always younger.
 
+use std::hash::BuildHasher;
 use std::path::PathBuf;
 
 use pgreel_datadir::Layout;
 use pgreel_wal::{Fork, RelFile};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::arena::{Arena, RecordId};
 
@@ -67,12 +68,32 @@ pub(crate) struct ForkWork {
     pub create: bool,
     /// Of what the fork held before the batch, at most this many blocks remain.
     pub keep: Option<u32>,
-    /// The fork ends up with at least this many blocks.
-    pub extend: u32,
-    pub extents: FxHashMap<u32, Vec<Change>>,
+    /// The length that changes from before the last truncation give the fork.
+    grown: u32,
+    /// For each extent with changes, its place in [`Batch::extents`].
+    pub extents: FxHashMap<u32, usize>,
     /// A heap record changes the fork, so its free space is worth recording.
     pub heap: bool,
 }
+
+impl ForkWork {
+    /// The fork ends up with at least this many blocks.
+    pub fn least_length(&self, extents: &[ExtentWork]) -> u32 {
+        self.extents.values().map(|&index| extents[index].grown).fold(self.grown, u32::max)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ExtentWork {
+    pub changes: Vec<Change>,
+    /// The length that its changes since the last truncation give the fork.
+    grown: u32,
+}
+
+/// A relation, a fork, an extent, and whether a heap record is changing it.
+type ExtentKey = (RelFile, Fork, u32, bool);
+
+const RECENT_EXTENTS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct RelationWork {
@@ -98,6 +119,10 @@ pub(crate) struct Batch {
     /// `None` stands for a step that was cancelled.
     pub steps: Vec<Option<Step>>,
     pub databases: FxHashMap<DatabaseId, DatabaseWork>,
+    /// Those that no fork refers to were cancelled.
+    pub extents: Vec<ExtentWork>,
+    /// Spares most changes the three lookups that lead to their extent. Whatever cancels work must empty it.
+    recent: Box<[Option<(ExtentKey, usize)>; RECENT_EXTENTS]>,
     /// An upper estimate of the memory held outside `records`.
     bookkeeping: usize,
     pub circumstances: Circumstances,
@@ -121,6 +146,8 @@ impl Batch {
             records,
             steps: Vec::new(),
             databases: FxHashMap::default(),
+            extents: Vec::new(),
+            recent: Box::new([None; RECENT_EXTENTS]),
             bookkeeping: 0,
             circumstances: Circumstances::default(),
         }
@@ -135,7 +162,6 @@ impl Batch {
         self.records.len() + self.bookkeeping
     }
 
-    #[inline]
     fn relation(&mut self, rel: RelFile) -> &mut RelationWork {
         let database = self.databases.entry((rel.tablespace, rel.database)).or_default();
         database.relations.entry(rel.number).or_insert_with(|| {
@@ -149,37 +175,71 @@ impl Batch {
     }
 
     /// `heap` says that the change comes from a heap record.
-    #[inline]
+    #[inline(always)]
     pub fn change(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action, heap: bool) {
-        let work = &mut self.relation(rel).forks[fork as usize];
-        work.heap |= heap && fork == Fork::Main;
-        match action {
-            Action::Redo { needs: Needs::Page, .. } => work.create = true,
-            Action::Redo { .. } | Action::ClearVisibility { .. } => {
-                work.create = true;
-                work.extend = work.extend.max(block.saturating_add(1));
+        let key = (rel, fork, block / EXTENT_PAGES, heap);
+        let slot = FxBuildHasher.hash_one((rel.number, key.2, fork as u8)) as usize % RECENT_EXTENTS;
+        let index = match self.recent[slot] {
+            Some((recent, index)) if recent == key => index,
+            _ => {
+                let index = self.extent(key, true);
+                self.recent[slot] = Some((key, index));
+                index
             }
-            Action::TruncateVisibility { .. } | Action::TruncateFreeSpace { .. } => {}
+        };
+        let extent = &mut self.extents[index];
+        if !matches!(action, Action::Redo { needs: Needs::Page, .. }) {
+            extent.grown = extent.grown.max(block.saturating_add(1));
         }
-        let changes = work.extents.entry(block / EXTENT_PAGES).or_default();
-        changes.push(Change { page: (block % EXTENT_PAGES) as u8, action });
-        // A growing vector is half empty at worst, and an extent also takes a place in a map and in a task list.
-        self.bookkeeping += if changes.len() == 1 { 256 } else { 2 * size_of::<Change>() };
+        self.push(index, block, action);
+    }
+
+    /// Changes the last page of a map that was just truncated, without creating or lengthening the map.
+    pub fn clear_tail(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action) {
+        let index = self.extent((rel, fork, block / EXTENT_PAGES, false), false);
+        self.push(index, block, action);
+    }
+
+    #[inline(always)]
+    fn push(&mut self, extent: usize, block: u32, action: Action) {
+        self.extents[extent].changes.push(Change { page: (block % EXTENT_PAGES) as u8, action });
+        // A growing vector is half empty at worst.
+        self.bookkeeping += 2 * size_of::<Change>();
+    }
+
+    fn extent(&mut self, (rel, fork, number, heap): ExtentKey, create: bool) -> usize {
+        let unused = self.extents.len();
+        let work = &mut self.relation(rel).forks[fork as usize];
+        work.create |= create;
+        work.heap |= heap && fork == Fork::Main;
+        let index = *work.extents.entry(number).or_insert(unused);
+        if index == unused {
+            self.extents.push(ExtentWork::default());
+            // It takes a place in a vector, in a map and in the list of tasks.
+            self.bookkeeping += 256;
+        }
+        index
     }
 
     pub fn truncate(&mut self, rel: RelFile, fork: Fork, blocks: u32) {
+        self.recent.fill(None);
+        let mut extents = std::mem::take(&mut self.extents);
         let work = &mut self.relation(rel).forks[fork as usize];
         work.keep = Some(work.keep.map_or(blocks, |keep| keep.min(blocks)));
-        work.extend = work.extend.min(blocks);
-        work.extents.retain(|&extent, changes| {
-            if extent == blocks / EXTENT_PAGES {
-                changes.retain(|change| u32::from(change.page) < blocks % EXTENT_PAGES);
+        work.grown = work.least_length(&extents).min(blocks);
+        work.extents.retain(|&number, &mut index| {
+            let extent = &mut extents[index];
+            extent.grown = 0;
+            if number == blocks / EXTENT_PAGES {
+                extent.changes.retain(|change| u32::from(change.page) < blocks % EXTENT_PAGES);
             }
-            extent <= blocks / EXTENT_PAGES && !changes.is_empty()
+            number <= blocks / EXTENT_PAGES && !extent.changes.is_empty()
         });
+        self.extents = extents;
     }
 
     pub fn drop_relation(&mut self, rel: RelFile) {
+        self.recent.fill(None);
         *self.relation(rel) = RelationWork { remove: true, ..RelationWork::default() };
     }
 
@@ -228,6 +288,7 @@ impl Batch {
     }
 
     fn cancel(&mut self, id: DatabaseId) {
+        self.recent.fill(None);
         for index in self.databases.remove(&id).into_iter().flat_map(|database| database.steps) {
             self.steps[index] = None;
         }

@@ -317,7 +317,7 @@ impl<'a> Scanner<'a> {
     fn truncate_map(&mut self, rel: RelFile, fork: Fork, length: u32, tail: Option<Action>) {
         self.batch.truncate(rel, fork, length);
         if let Some(action) = tail {
-            self.batch.change(rel, fork, length - 1, action, false);
+            self.batch.clear_tail(rel, fork, length - 1, action);
             self.statistics.changes += 1;
         }
     }

@@ -87,7 +87,8 @@ pub fn quick(major: u32) -> Vec<Row> {
 pub fn full(major: u32) -> Vec<Row> {
     use workloads::{BULK, CONCURRENT, DROPDB, REGRESS, SEGMENTS, SHOP, TRANSACTIONS};
 
-    let oldest = format!("{major}.0");
+    // conda-forge's 15.0 cannot be installed: the libpq that it needs is gone.
+    let oldest = format!("{major}.{}", u32::from(major == 15));
     let odd = major % 2 == 1;
     let mut rows = vec![Row::new(major, &REGRESS).checksums(odd)];
     rows.extend(match major {

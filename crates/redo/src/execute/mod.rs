@@ -10,7 +10,7 @@ use pgreel_datadir::{ControlFile, Layout, PAGE_SIZE, page as header};
 use pgreel_wal::{Fork, RelFile};
 
 use crate::arena::Arena;
-use crate::batch::{Batch, EXTENT_PAGES, RelationWork, Step};
+use crate::batch::{Batch, EXTENT_PAGES, ExtentWork, RelationWork, Step};
 use crate::error::At;
 use crate::free_space::{self, LEVELS, SLOTS};
 use crate::page::Context;
@@ -66,9 +66,9 @@ impl<'a> Executor<'a> {
             let rel = |number| RelFile { tablespace, database, number };
             relations.extend(work.relations.iter().map(|(&number, work)| (rel(number), work)));
         }
-        share_out(&mut self.workers, &relations, |_, &(rel, work)| files.resize(rel, work))?;
+        share_out(&mut self.workers, &relations, |_, &(rel, work)| files.resize(rel, work, &batch.extents))?;
 
-        let extents = files.extents(&relations, self.workers.len());
+        let extents = files.extents(&relations, &batch.extents, self.workers.len());
         let shared = Shared {
             records: &batch.records,
             context: Context {
@@ -142,7 +142,7 @@ impl<'a> Files<'a> {
     }
 
     /// Gives each fork its final length, so that workers only ever write inside files.
-    fn resize(self, rel: RelFile, relation: &RelationWork) -> Result<(), RedoError> {
+    fn resize(self, rel: RelFile, relation: &RelationWork, extents: &[ExtentWork]) -> Result<(), RedoError> {
         for (fork, work) in Fork::ALL.into_iter().zip(&relation.forks) {
             let files = self.of(rel, fork);
             if relation.remove {
@@ -151,7 +151,7 @@ impl<'a> Files<'a> {
                 files.truncate(blocks)?;
             }
             if work.create {
-                files.extend(work.extend)?;
+                files.extend(work.least_length(extents))?;
             }
         }
         Ok(())
@@ -159,14 +159,19 @@ impl<'a> Files<'a> {
 
     /// Lists the extents in the order of their files, except that those with a large share of the work come first,
     /// where they cannot keep one worker busy after the others have finished.
-    fn extents(self, relations: &[(RelFile, &'a RelationWork)], workers: usize) -> Vec<Extent<'a>> {
+    fn extents(
+        self,
+        relations: &[(RelFile, &'a RelationWork)],
+        all: &'a [ExtentWork],
+        workers: usize,
+    ) -> Vec<Extent<'a>> {
         let mut extents = Vec::new();
         for &(rel, relation) in relations {
             for (fork, work) in Fork::ALL.into_iter().zip(&relation.forks) {
-                extents.extend(work.extents.iter().map(|(number, changes)| Extent {
+                extents.extend(work.extents.iter().map(|(number, &index)| Extent {
                     files: self.of(rel, fork),
                     first: number * EXTENT_PAGES,
-                    changes,
+                    changes: &all[index].changes,
                     heap: work.heap,
                 }));
             }
