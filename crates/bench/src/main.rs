@@ -4,6 +4,7 @@
 
 mod archive;
 mod backup;
+mod codec;
 mod corpus;
 mod crc;
 mod end_to_end;
@@ -24,6 +25,8 @@ enum Benchmark {
     Backup(backup::Args),
     /// Restore to a promoted server, beside PostgreSQL's own replay
     Restore(restore::Args),
+    /// Size and speed of the codecs, beside zstd
+    Codec(codec::Args),
     /// Record corpora into the cache, and print where they are
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Archive(args) => archive::run(&args),
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
+        Benchmark::Codec(args) => codec::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
         Benchmark::Crc(args) => crc::run(&args),

@@ -7,9 +7,11 @@ use crate::input::{Input, Result, ensure, put_number, scratch};
 use crate::model::page::{self, Page, PageModel, Relation};
 use crate::table::{Allowance, Channel};
 
+/// A backup's speed matters more than the last two percent of its size.
 const TEXT_LEVEL: i32 = 1;
-/// Each page's group. The groups' own tables follow.
+/// The tables of each page's group, and of bytes too few for a page. The groups' own tables follow.
 const GROUPS: usize = 0;
+const TAIL: usize = 1;
 const MAX_GROUPS: usize = 256;
 
 #[derive(Default)]
@@ -57,9 +59,12 @@ impl PagesCoder {
     }
 
     fn code(&mut self, io: &mut impl Channel, bytes: &mut [u8]) {
+        if bytes.len() < PAGE_SIZE {
+            return io.row(TAIL, bytes);
+        }
         let [group] = io.choice(GROUPS, || [self.group_of(bytes)]).map(usize::from);
         while self.groups.len() <= group {
-            self.groups.push(Relation::new(GROUPS + 1 + self.groups.len() * page::TABLES));
+            self.groups.push(Relation::new(TAIL + 1 + self.groups.len() * page::TABLES));
         }
         self.model.code(io, &mut self.groups[group], Page { bytes, hole: 0, block: 0 });
     }

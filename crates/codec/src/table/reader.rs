@@ -64,8 +64,8 @@ impl Reader {
         while tables.len() < count {
             let skipped = directory.number(count - tables.len() - 1)?;
             tables.resize(tables.len() + skipped, Table::default());
-            let lanes = directory.number(MAX_HEAD / LANE * 9 + MAX_FOOT / LANE)?;
-            let cut = Cut { head: lanes / 9 * LANE, foot: lanes % 9 * LANE };
+            let head = directory.number(MAX_HEAD / LANE)? * LANE;
+            let cut = Cut { head, foot: directory.number(MAX_FOOT / LANE)? * LANE };
             let mut cells: &mut [u8] = &mut [];
             if let Some(most) = free.len().checked_div(cut.width()) {
                 (cells, free) = free.split_at_mut(directory.number(most)? * cut.width());

@@ -117,7 +117,8 @@ impl Writer {
             let plan = self.planner.plan(rows);
             let text_start = text.len();
             put_number(&mut self.directory, table - next);
-            put_number(&mut self.directory, plan.cut.head / LANE * 9 + plan.cut.foot / LANE);
+            put_number(&mut self.directory, plan.cut.head / LANE);
+            put_number(&mut self.directory, plan.cut.foot / LANE);
             if plan.filters.is_empty() {
                 text.extend_from_slice(&rows.bytes);
             } else {
