@@ -1,4 +1,14 @@
-//! The `pgreel` binary against real servers. Tests that guard against a known way of losing data say so in a comment.
+//! The `pgreel` binary against real servers.
 
+mod archiver;
+mod backups;
+mod crafted;
+mod fetching;
+mod native;
+mod pushing;
+mod restoring;
 mod round_trip;
+mod settings;
 mod support;
+mod targets;
+mod timelines;

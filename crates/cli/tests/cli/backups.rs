@@ -1,0 +1,107 @@
+//! Taking backups, and not listing those that failed.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use pgreel_testkit::process::Background;
+use pgreel_testkit::{Cluster, majors, newest, wait_until};
+
+use crate::support::{Repo, files_under, mark, marks};
+
+fn count(repo: &Repo, folder: &str) -> usize {
+    let is_object =
+        |path: &&std::path::PathBuf| !path.file_name().unwrap().to_str().unwrap().starts_with('.');
+    files_under(&repo.root())
+        .iter()
+        .filter(is_object)
+        .filter(|path| path.parent().unwrap().ends_with(folder))
+        .count()
+}
+
+#[test]
+fn a_standby_with_tablespaces_is_backed_up_on_every_major() {
+    for postgres in majors() {
+        let repo = Repo::new();
+        let primary = repo
+            .archiving(&postgres)
+            .set("archive_timeout", "1s")
+            .set("allow_in_place_tablespaces", "on")
+            .start();
+        let standby = primary.standby();
+        primary.sql("create tablespace inside location ''");
+        primary.sql("create table t tablespace inside as select generate_series(1, 5000) n; checkpoint");
+        mark(&primary, 1);
+        standby.catch_up_with(&primary);
+        assert_eq!(repo.pgreel.server(&standby).json(["backup"])["from_standby"], true);
+        primary.sql("update t set n = -n; checkpoint");
+        primary.archive_now();
+        let digest = primary.digest();
+        assert_eq!(marks(&repo.recover(&postgres, &["--immediate"])), "1");
+        repo.recover(&postgres, &[]).assert_digest(&digest);
+    }
+}
+
+#[test]
+fn a_plain_base_backup_is_adopted_once_its_wal_is_pushed() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = Cluster::builder(&postgres).segment_size_mb(1).plain_archive().start();
+    mark(&server, 1);
+    server.base_backup(repo.path("base").as_ref(), &[]);
+    mark(&server, 2);
+    server.archive_now();
+
+    repo.pgreel
+        .run(["backup", "--adopt", server.data_dir().to_str().unwrap()])
+        .code(1)
+        .stderr_has("no backup_label");
+    repo.pgreel.run(["backup", "--adopt", &repo.path("base")]).code(1).stderr_has("which is not archived");
+    repo.push(
+        &files_under(&server.archive_dir()).iter().map(|path| path.display().to_string()).collect::<Vec<_>>(),
+    )
+    .success();
+    repo.pgreel.run(["backup", "--adopt", &repo.path("base")]).success();
+    assert_eq!(marks(&repo.recover(&postgres, &["--immediate"])), "1");
+    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
+}
+
+#[test]
+fn a_backup_that_failed_is_not_listed() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut server = repo.archiving(&postgres).start();
+    mark(&server, 1);
+    server.archive_now();
+    let pgreel = repo.pgreel.server(&server);
+
+    let packs = repo.object("cluster").with_file_name("packs");
+    fs::create_dir(&packs).unwrap();
+    fs::set_permissions(&packs, Permissions::from_mode(0o500)).unwrap();
+    pgreel.run(["backup"]).code(1).stderr_has("Permission denied");
+    fs::set_permissions(&packs, Permissions::from_mode(0o700)).unwrap();
+
+    let streaming = "exists (select from pg_stat_progress_basebackup where backup_streamed > 0)";
+    let killed = Background(pgreel.command().args(["backup", "--max-rate", "1MB"]).spawn().unwrap());
+    server.wait_until(streaming);
+    drop(killed);
+    server.wait_until(&format!("not {streaming}"));
+    let mut cut_off = Background(pgreel.command().args(["backup", "--max-rate", "8MB"]).spawn().unwrap());
+    server.wait_until(streaming);
+    server.sql("select pg_terminate_backend(pid) from pg_stat_progress_basebackup");
+    assert_eq!(cut_off.0.wait().unwrap().code(), Some(1));
+
+    // Now all the files get stored, but the WAL that they need does not.
+    server.set("pgreel.repo", repo.path("nowhere"));
+    server.restart();
+    let before = count(&repo, "packs");
+    let waiting = Background(pgreel.command().arg("backup").spawn().unwrap());
+    wait_until("the files are stored", || count(&repo, "packs") > before);
+    drop(waiting);
+    pgreel.run(["backup", "--wal-timeout", "1s"]).code(1).stderr_has("was not archived within");
+    assert_eq!(count(&repo, "backups"), 0);
+    repo.pgreel.run(["restore", &repo.path("refused")]).code(1).stderr_has("no backup");
+
+    server.set("pgreel.repo", repo.path("repo"));
+    server.reload();
+    repo.backup(&server, &[]);
+    let copy = repo.recover(&postgres, &[]);
+    copy.assert_same_data(&server.digest());
+}
