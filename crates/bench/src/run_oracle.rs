@@ -19,9 +19,9 @@ pub struct Args {
     /// Only the rows that the tests run
     #[arg(long, conflicts_with = "workloads")]
     quick: bool,
-    /// Only the rows whose name contains this
-    #[arg(long, value_name = "TEXT")]
-    only: Option<String>,
+    /// Only the rows whose name contains one of these
+    #[arg(long, value_name = "TEXT", value_delimiter = ',')]
+    only: Vec<String>,
     /// Keep corpora in the cache, and use those that are there
     #[arg(long)]
     cached: bool,
@@ -41,11 +41,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut rows = Vec::new();
-    for row in args
-        .rows()?
-        .into_iter()
-        .filter(|row| args.only.as_ref().is_none_or(|text| row.to_string().contains(text)))
-    {
+    let wanted =
+        |row: &Row| args.only.is_empty() || args.only.iter().any(|text| row.to_string().contains(text));
+    for row in args.rows()?.into_iter().filter(wanted) {
         // Everything is installed first, since recording gives up root.
         let postgres = Postgres::find_with_compression(&row.version, &row.options.wal_compression)?;
         Postgres::find(postgres.major())?;
@@ -80,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let untested = print_coverage(&by_major);
     ensure!(failed == 0, "{failed} of {} rows failed", rows.len());
-    let partial = !args.workloads.is_empty() || args.only.is_some();
+    let partial = !args.workloads.is_empty() || !args.only.is_empty();
     ensure!(partial || untested == 0, "{untested} kinds of record are applied but were not tested");
     println!("All {} rows agree with PostgreSQL.", rows.len());
     Ok(())

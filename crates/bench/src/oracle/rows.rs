@@ -105,6 +105,11 @@ pub fn full(major: u32) -> Vec<Row> {
         options.checksums = false;
         options.settings.push(("wal_log_hints".to_owned(), "on".to_owned()));
     }));
+    if major == 18 {
+        // Every block then comes with an image that must not be applied.
+        let checking = ("wal_consistency_checking".to_owned(), "all".to_owned());
+        rows.push(Row::new(major, &CONCURRENT).size(25).with(|options| options.settings.push(checking)));
+    }
     for row in quick(major) {
         rows.push(Row { version: oldest.clone(), ..row.clone() }.checksums(!row.options.checksums));
         rows.push(row);

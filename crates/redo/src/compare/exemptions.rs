@@ -1,8 +1,10 @@
 //! The known ways in which PostgreSQL's replay leaves other bytes than native replay, which follows current minors.
 
-use pgreel_datadir::page::Page;
+use std::mem::offset_of;
+
+use pgreel_datadir::page::{self, Header, Page};
 use pgreel_datadir::{ControlFile, PAGE_SIZE, RelationPath};
-use pgreel_wal::Major;
+use pgreel_wal::{Fork, Major};
 
 use crate::state::{COMMIT_TIMES_PER_PAGE, PAGES_PER_SEGMENT, precedes};
 
@@ -32,6 +34,13 @@ const NEVER: u32 = u32::MAX;
 
 const EXEMPTIONS: &[Exemption] = &[
     Exemption {
+        name: "marking a heap page all-visible advances its LSN",
+        same_from: [2, 0, 0, 0],
+        applies: |_, relation| relation.is_some_and(|relation| relation.fork == Fork::Main),
+        explains: only_lsn_of_visible_page,
+        changes_length: false,
+    },
+    Exemption {
         name: "the offset of the next multixact is stored in advance",
         same_from: [16, 12, 8, 2],
         applies: |path, _| path.starts_with("pg_multixact/offsets/"),
@@ -57,6 +66,15 @@ pub(super) fn for_file(
     let is_older =
         |exemption: &Exemption| exemption.same_from.get(column).is_some_and(|&first| minor < first);
     EXEMPTIONS.iter().filter(|exemption| is_older(exemption) && (exemption.applies)(path, relation)).collect()
+}
+
+/// An all-visible heap page has an older LSN in PostgreSQL, and so another checksum.
+fn only_lsn_of_visible_page(case: &Case) -> bool {
+    const ALL_VISIBLE: u16 = 0x0004;
+    let (native, stock, rest) =
+        (page::header(case.native), page::header(case.stock), offset_of!(Header, flags));
+    let visible_heap = native.flags.get() & ALL_VISIBLE != 0 && native.special == PAGE_SIZE as u16;
+    visible_heap && stock.lsn() < native.lsn() && case.native[rest..] == case.stock[rest..]
 }
 
 /// PostgreSQL's page lacks only entries that directly follow one that it has.
