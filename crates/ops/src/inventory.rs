@@ -8,6 +8,7 @@ use pgreel_repo::wal::ArchivedSegment;
 use pgreel_repo::{Cluster, Error};
 use pgreel_wal::{Segment, Timeline};
 
+use crate::notes::{self, Confirmation};
 use crate::parallel;
 
 pub struct Inventory {
@@ -19,6 +20,8 @@ pub struct Inventory {
     pub backups: Vec<BackupInfo>,
     /// Backups whose manifest is damaged.
     pub unreadable: Vec<(BackupId, Error)>,
+    /// The synthetic backups that a drill has confirmed.
+    pub confirmed: BTreeSet<BackupId>,
 }
 
 impl Inventory {
@@ -31,8 +34,9 @@ impl Inventory {
             parallel::map(cluster.segment_folders()?, threads, |folder| cluster.segments_in(folder))?
                 .concat();
         let histories = cluster.histories()?;
+        let confirmed = notes::backups_with::<Confirmation>(cluster)?;
         cluster.repository().confirm_present()?;
-        Ok(Inventory { segments, histories, backups, unreadable })
+        Ok(Inventory { segments, histories, backups, unreadable, confirmed })
     }
 
     pub fn has(&self, segment: Segment) -> bool {

@@ -10,10 +10,13 @@ pub mod archive;
 pub mod backup;
 pub mod check;
 pub mod fetch;
+pub mod notes;
 pub mod restore;
 pub mod setup;
+pub mod status;
 
 mod clusters;
+mod coverage;
 mod datadir;
 mod inventory;
 mod parallel;

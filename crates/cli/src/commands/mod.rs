@@ -10,6 +10,7 @@ mod pack;
 mod push;
 mod restore;
 mod setup;
+mod status;
 
 use std::process::ExitCode;
 
@@ -41,6 +42,8 @@ enum Command {
     Backup(backup::Args),
     /// Make a data directory that recovers to a point in time
     Restore(restore::Args),
+    /// Show backups, recoverable windows, gaps and space
+    Status(status::Args),
     /// Archive, fetch and look inside WAL
     #[command(subcommand)]
     Wal(Wal),
@@ -91,6 +94,7 @@ impl Cli {
             Command::Check(args) => check::run(settings, &args)?,
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
+            Command::Status(args) => status::run(settings, &args)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,

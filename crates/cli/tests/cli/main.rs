@@ -9,6 +9,7 @@ mod pushing;
 mod restoring;
 mod round_trip;
 mod settings;
+mod status;
 mod support;
 mod targets;
 mod timelines;

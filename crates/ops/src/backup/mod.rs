@@ -127,6 +127,7 @@ impl<'a> Run<'a> {
             id: self.id,
             kind: if self.baseline.parent().is_some() { BackupKind::Incremental } else { BackupKind::Full },
             parent: self.baseline.parent().cloned(),
+            anchor: None,
             timeline: label.timeline,
             start_lsn: label.start,
             end_lsn: wal.end,

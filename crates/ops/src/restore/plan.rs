@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pgreel_repo::Cluster;
-use pgreel_repo::backup::{BackupInfo, BackupKind};
+use pgreel_repo::backup::BackupInfo;
 use pgreel_wal::{Timeline, Timestamp};
 
 use super::survey::Survey;
 use super::{Replay, Request, Target};
 use crate::text::postgres_time;
-use crate::{Inventory, Route, instant};
+use crate::{Inventory, Route, instant, notes};
 
 pub struct Plan {
     pub route: Route,
@@ -80,8 +80,9 @@ fn usable_backups<'a>(inventory: &'a Inventory, request: &Request) -> Result<Vec
         })?]);
     }
     // Whoever turns native replay off does not want to start from its work either.
-    let trusted =
-        |backup: &&BackupInfo| request.replay == Replay::Native || backup.kind != BackupKind::Synthetic;
+    let trusted = |backup: &&BackupInfo| {
+        request.replay == Replay::Native || notes::is_trusted(backup, &inventory.confirmed)
+    };
     let backups: Vec<_> = inventory.backups.iter().filter(trusted).collect();
     match inventory.unreadable.first() {
         Some((_, error)) if backups.is_empty() => bail!("{error}"),

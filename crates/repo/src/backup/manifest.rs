@@ -79,6 +79,9 @@ pub struct BackupInfo {
     pub kind: BackupKind,
     /// The backup that this one was compared with or made from. Restoring does not need it.
     pub parent: Option<BackupId>,
+    /// For a synthetic backup, its nearest ancestor that was real or confirmed when it was made. The backups between
+    /// the two may be expired.
+    pub anchor: Option<BackupId>,
     pub timeline: Timeline,
     /// Replay begins here.
     pub start_lsn: Lsn,
@@ -186,6 +189,12 @@ impl Cluster {
     /// The ids of all backups, whether they can be read or not.
     pub fn backup_ids(&self) -> Result<Vec<BackupId>> {
         Ok(self.list("backups")?.iter().filter_map(|object| object.name.parse().ok()).collect())
+    }
+
+    /// The space that all backups take together.
+    pub fn stored_backup_bytes(&self) -> Result<u64> {
+        let size = |folder| Ok(self.list(folder)?.iter().map(|object| object.size).sum::<u64>());
+        ["backups", "maps", "packs"].into_iter().map(size).sum()
     }
 
     pub fn backup_info(&self, id: &BackupId) -> Result<BackupInfo> {
