@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Seek};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
@@ -58,7 +58,10 @@ fn prepare() -> io::Result<PathBuf> {
 
 /// An empty directory that servers can use, removed on drop.
 pub fn scratch() -> TempDir {
+    static SWEEP: Once = Once::new();
     drop_root();
+    // Runs that were interrupted leave theirs behind.
+    SWEEP.call_once(|| remove_older_than(&cache().join("scratch"), Duration::from_hours(24)));
     tempfile::Builder::new()
         .prefix("t")
         .tempdir_in(cache().join("scratch"))
@@ -83,13 +86,8 @@ fn try_stage(product: &Path) -> io::Result<PathBuf> {
 
     let _lock = lock(&builds)?;
     if !staged.exists() {
-        fs::create_dir_all(&dir)?;
         // Tests of a recent build may still be running.
-        for build in fs::read_dir(&builds)?.flatten() {
-            if build.metadata()?.modified()?.elapsed().is_ok_and(|age| age > Duration::from_secs(1800)) {
-                fs::remove_dir_all(build.path())?;
-            }
-        }
+        remove_older_than(&builds, Duration::from_mins(30));
         fs::create_dir_all(&dir)?;
         // A child does the writing. If this process did, another thread's fork could hold the file open
         // for a moment, and running it would fail with "text file busy".
@@ -103,6 +101,16 @@ fn try_stage(product: &Path) -> io::Result<PathBuf> {
         fs::rename(partial, &staged)?;
     }
     Ok(staged)
+}
+
+/// Removes the old subdirectories of `dir`, as far as it can: another process may be doing the same.
+fn remove_older_than(dir: &Path, limit: Duration) {
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let modified = entry.metadata().and_then(|metadata| metadata.modified());
+        if modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > limit)) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
 }
 
 /// Keeps other threads and processes from building the cache entry `entry` until the file is dropped.

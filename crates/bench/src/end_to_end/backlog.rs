@@ -222,7 +222,8 @@ fn wait_for_file(cluster: &Cluster, path: &Path) {
     while !path.exists() {
         std::thread::sleep(Duration::from_millis(2));
         if checked.elapsed() > Duration::from_secs(1) {
-            cluster.assert_clean_log(&[]);
+            // wal-rus renames status files itself, and the archiver warns that they are gone.
+            cluster.assert_clean_log(&[".ready\": No such file"]);
             checked = Instant::now();
         }
     }
