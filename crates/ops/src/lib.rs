@@ -9,7 +9,9 @@
 pub mod archive;
 pub mod backup;
 pub mod check;
+pub mod drill;
 pub mod fetch;
+pub mod merge;
 pub mod notes;
 pub mod restore;
 pub mod setup;

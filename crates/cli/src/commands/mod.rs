@@ -2,9 +2,11 @@
 
 mod backup;
 mod check;
+mod drill;
 mod fetch;
 mod init;
 mod keys;
+mod merge;
 mod module;
 mod pack;
 mod push;
@@ -44,6 +46,10 @@ enum Command {
     Restore(restore::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
+    /// Roll the newest backup forward into a new one, inside the repository
+    Merge(Memory),
+    /// Restore to a scratch directory, start it, check it and report
+    Drill(drill::Args),
     /// Archive, fetch and look inside WAL
     #[command(subcommand)]
     Wal(Wal),
@@ -77,6 +83,13 @@ enum Wal {
     Worker,
 }
 
+#[derive(clap::Args)]
+struct Memory {
+    /// Memory for native replay
+    #[arg(long, default_value = "1GB", value_name = "SIZE", value_parser = crate::input::size, env = "PGREEL_MEMORY")]
+    memory: u64,
+}
+
 impl Cli {
     pub fn is_fetch(&self) -> bool {
         matches!(self.command, Command::Wal(Wal::Fetch(_)))
@@ -95,6 +108,8 @@ impl Cli {
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
             Command::Status(args) => status::run(settings, &args)?,
+            Command::Merge(memory) => merge::run(settings, &memory)?,
+            Command::Drill(args) => drill::run(settings, args)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,

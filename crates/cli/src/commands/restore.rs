@@ -49,9 +49,8 @@ pub struct Args {
     /// Who replays the WAL up to the last checkpoint before the target
     #[arg(long, default_value = "native")]
     replay: Replay,
-    /// Memory for native replay
-    #[arg(long, default_value = "1GB", value_name = "SIZE", value_parser = input::size, env = "PGREEL_MEMORY")]
-    memory: u64,
+    #[command(flatten)]
+    memory: super::Memory,
     /// Restore over an old copy of the cluster, rewriting only what differs
     #[arg(long)]
     delta: bool,
@@ -114,7 +113,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             Replay::Native => restore::Replay::Native,
             Replay::Postgres => restore::Replay::Postgres,
         },
-        memory: args.memory,
+        memory: args.memory.memory,
         delta: args.delta,
         tablespace_map: args.tablespace_map,
         archive: args.archive,

@@ -4,6 +4,7 @@ mod archiver;
 mod backups;
 mod crafted;
 mod fetching;
+mod merging;
 mod native;
 mod pushing;
 mod restoring;

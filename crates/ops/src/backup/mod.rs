@@ -22,6 +22,7 @@ use pgreel_wal::{Lsn, Timeline};
 use crate::{Progress, datadir};
 use baseline::Baseline;
 use intake::{Intake, Taken};
+pub(crate) use wal::confirm_wal;
 
 pub enum Source {
     /// The server sends its files over a replication connection.
@@ -70,7 +71,7 @@ struct Run<'a> {
 }
 
 /// Where a backup's files become consistent.
-enum End {
+pub(crate) enum End {
     /// As a running server said just now.
     Reported(Lsn, Timeline),
     /// As the control file of a standby's finished backup says.
@@ -118,7 +119,7 @@ impl<'a> Run<'a> {
 
     fn finish(self, label: &BackupLabel, end: End, taken: Taken) -> Result<BackupInfo> {
         let clock = matches!(end, End::Reported(..)).then(Timestamp::now);
-        let wal = wal::confirm(&self.cluster, label, end, self.options.wal_timeout)?;
+        let wal = confirm_wal(&self.cluster, label, end, self.options.wal_timeout)?;
         let corrupt = wal.without_torn_pages(taken.suspects)?;
         for (path, block) in corrupt.iter().take(20) {
             tracing::warn!("block {block} of {path} has a wrong checksum; it is stored as it is");
@@ -177,7 +178,7 @@ fn adopt<'a>(directory: &Path, begin: impl FnOnce(Identity) -> Result<Run<'a>>) 
 
     let run = begin(datadir::identity_of(&control))?;
     // Before the copying, so that forgetting to push the WAL costs no time.
-    wal::confirm(&run.cluster, &label, end(), Duration::ZERO)?;
+    confirm_wal(&run.cluster, &label, end(), Duration::ZERO)?;
     let tree = tree::Tree::scan(directory, control.layout())?;
     let ((), taken) =
         run.take(tree.bytes(), control.checksums_enabled().then_some(label.start), |intake| {

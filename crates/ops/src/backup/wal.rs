@@ -16,7 +16,7 @@ use crate::route::WalkEnd;
 use crate::{Route, instant};
 
 /// The archive holds sound WAL from a backup's start to its end.
-pub(super) struct Confirmed {
+pub(crate) struct Confirmed {
     pub route: Route,
     start: Lsn,
     pub end: Lsn,
@@ -24,7 +24,7 @@ pub(super) struct Confirmed {
     pub latest_time: jiff::Timestamp,
 }
 
-pub(super) fn confirm(
+pub(crate) fn confirm_wal(
     cluster: &Cluster,
     label: &BackupLabel,
     end: End,

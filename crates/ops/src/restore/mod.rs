@@ -22,6 +22,7 @@ use pgreel_repo::{Cluster, Work};
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
+pub(crate) use native::replay;
 pub use plan::Plan;
 pub use survey::{Checkpoint, Survey};
 pub use target::Target;
@@ -29,20 +30,22 @@ pub use target::Target;
 use crate::{Inventory, Progress};
 use site::Site;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Action {
+    #[default]
     Promote,
     Pause,
     Shutdown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Replay {
+    #[default]
     Native,
     Postgres,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub directory: PathBuf,
     pub target: Target,
@@ -112,10 +115,20 @@ pub fn restore(cluster: &Cluster, request: &Request, progress: &dyn Progress) ->
     let inventory = Inventory::take(cluster)?;
     let plan = Plan::make(cluster, &inventory, request)?;
     let base = Base::open(cluster, &plan.backup.id)?;
-    let tablespaces = tablespaces_of(&base.manifest).map(|tablespace| tablespace.location);
-    let tablespaces = tablespaces.chain(plan.survey.tablespaces.iter().map(|(_, path)| path.clone()));
-    let mut site = Site::inspect(request, cluster, base.control.layout(), tablespaces)?;
-    let mut replay = native::Replayer::new(&plan, request);
+    carry_out(&inventory, &plan, &base, request, progress)
+}
+
+pub(crate) fn carry_out(
+    inventory: &Inventory,
+    plan: &Plan,
+    base: &Base,
+    request: &Request,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let cluster = &plan.route.cluster;
+    let mut site =
+        Site::inspect(request, cluster, base.control.layout(), plan.tablespaces(base).into_iter())?;
+    let mut replay = native::Replayer::new(plan, request);
     replay.check_tablespaces(&site)?;
 
     let (mut changes, mut warnings) = (Vec::new(), plan.warnings.clone());
@@ -127,19 +140,19 @@ pub fn restore(cluster: &Cluster, request: &Request, progress: &dyn Progress) ->
             plan.route.history.timeline()
         );
         site.claim(cluster)?;
-        if let Some(aside) = site.clear_wal(cluster, &inventory).context("cannot clear pg_wal")? {
+        if let Some(aside) = site.clear_wal(cluster, inventory).context("cannot clear pg_wal")? {
             warnings.push(format!("WAL that may not be archived was moved to {}. `pgreel wal push` takes it, if its commits are wanted", aside.display()));
         }
         let handover = loop {
             files::lay_down(cluster, &base.manifest, &base.packs, &site, progress)?;
             site.occupied = true;
-            if let Some(handover) = replay.attempt(&base, &site, progress)? {
+            if let Some(handover) = replay.attempt(base, &site, progress)? {
                 break handover;
             }
         };
         settings::append(&site.root.join(BackupLabel::PATH), &handover.label)?;
-        place_wal(&plan, &site)?;
-        let configured = settings::configure(&site.root, request, &plan, &base.control)?;
+        place_wal(plan, &site)?;
+        let configured = settings::configure(&site.root, request, plan, &base.control)?;
         site.finish(&handover.control)?;
         changes = configured.notes;
         warnings.extend(configured.warnings);

@@ -29,15 +29,10 @@ impl<'a> Replayer<'a> {
     pub(super) fn new(plan: &'a Plan, request: &Request) -> Replayer<'a> {
         let mut replayer = Replayer { plan, memory: request.memory, checkpoint: None, notices: Vec::new() };
         if request.replay == Replay::Native {
-            replayer.checkpoint = plan.survey.handover(None);
-            if let Some((lsn, reason)) = plan
-                .survey
-                .unsupported
-                .as_ref()
-                .filter(|_| replayer.checkpoint.as_ref() != plan.survey.checkpoints.last())
-            {
-                replayer.notices.push(format!("PostgreSQL takes over early, before {lsn}: {reason}"));
-            }
+            replayer.checkpoint = plan.survey.handover();
+            replayer.notices.extend(
+                plan.survey.why_early().map(|reason| format!("PostgreSQL takes over early: {reason}")),
+            );
         }
         replayer
     }
@@ -91,8 +86,7 @@ impl<'a> Replayer<'a> {
                 return Err(RedoError::Storage { path, source }.into());
             }
             Err(ref error @ RedoError::Unsupported { lsn, .. }) => {
-                self.checkpoint =
-                    self.plan.survey.handover(Some(lsn)).filter(|earlier| earlier.lsn < checkpoint.lsn);
+                self.checkpoint = self.plan.survey.handover_before(lsn, checkpoint);
                 format!("PostgreSQL takes over early: {error}")
             }
             Err(error) => {

@@ -1,12 +1,15 @@
 //! Choosing the timeline and the backup, and proving that the target can be reached, before a byte is copied.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::BackupInfo;
 use pgreel_wal::{Timeline, Timestamp};
 
 use super::survey::Survey;
-use super::{Replay, Request, Target};
+use super::{Base, Replay, Request, Target, tablespaces_of};
 use crate::text::postgres_time;
 use crate::{Inventory, Route, instant, notes};
 
@@ -18,7 +21,7 @@ pub struct Plan {
     pub target: Target,
     /// Whether PostgreSQL, told to follow the latest timeline, would take this route.
     pub(super) is_latest: bool,
-    pub(super) warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Plan {
@@ -58,6 +61,12 @@ impl Plan {
         warnings.extend(branches_left_behind(&route, inventory, &survey));
         let is_latest = inventory.histories.last().is_none_or(|&newest| newest <= route.history.timeline());
         Ok(Plan { route, backup: backup.clone(), survey, target, is_latest, warnings })
+    }
+
+    /// The paths that the tablespaces had on the server: those of the backup, and those that the WAL creates.
+    pub(crate) fn tablespaces(&self, base: &Base) -> BTreeSet<PathBuf> {
+        let of_backup = tablespaces_of(&base.manifest).map(|tablespace| tablespace.location);
+        of_backup.chain(self.survey.tablespaces.iter().map(|(_, path)| path.clone())).collect()
     }
 
     /// The number of the last segment that recovery reads.

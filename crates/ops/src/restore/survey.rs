@@ -13,7 +13,7 @@ use crate::Route;
 use crate::route::WalkEnd;
 
 /// A checkpoint at which native replay can hand over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Checkpoint {
     pub redo: Lsn,
     pub lsn: Lsn,
@@ -119,13 +119,22 @@ impl Survey {
         self.stop.map_or(self.reached, Stop::replayed_to)
     }
 
-    /// The last checkpoint that native replay can reach without meeting anything at or after `limit`.
-    pub fn handover(&self, limit: Option<Lsn>) -> Option<Checkpoint> {
-        let limit = limit.into_iter().chain(self.unsupported.as_ref().map(|(lsn, _)| *lsn)).min();
-        self.checkpoints
-            .iter()
-            .rev()
-            .find(|checkpoint| limit.is_none_or(|limit| checkpoint.redo <= limit))
-            .copied()
+    /// The last checkpoint that native replay can reach, as far as summaries tell.
+    pub fn handover(&self) -> Option<Checkpoint> {
+        let in_reach = |checkpoint: &&Checkpoint| {
+            self.unsupported.as_ref().is_none_or(|(lsn, _)| checkpoint.redo <= *lsn)
+        };
+        self.checkpoints.iter().rfind(in_reach).copied()
+    }
+
+    /// Where to hand over instead of at `failed`, on the way to which the record at `lsn` turned out unsupported.
+    pub fn handover_before(&self, lsn: Lsn, failed: Checkpoint) -> Option<Checkpoint> {
+        self.checkpoints.iter().rfind(|checkpoint| checkpoint.redo <= lsn && **checkpoint < failed).copied()
+    }
+
+    /// Why the handover is not at the last checkpoint.
+    pub fn why_early(&self) -> Option<String> {
+        let early = self.unsupported.as_ref().filter(|_| self.handover().as_ref() != self.checkpoints.last());
+        early.map(|(lsn, reason)| format!("{reason}, and one follows {lsn}"))
     }
 }

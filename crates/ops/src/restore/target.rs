@@ -13,10 +13,11 @@ use crate::Route;
 use crate::route::Stretch;
 use crate::text::postgres_time;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(tag = "kind", content = "value", rename_all = "lowercase")]
 pub enum Target {
     /// The end of the archive.
+    #[default]
     Latest,
     /// The end of the backup.
     Immediate,

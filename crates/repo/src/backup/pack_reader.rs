@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::pack::{Index, MAX_SLOTS, Run};
-use super::{EXTENT_SIZE, FileMap, PackId};
+use super::{EXTENT_SIZE, Extent, FileMap, PackId};
 use crate::object::{Head, from_binary};
 use crate::{Cluster, Error, Result};
 
@@ -122,24 +122,34 @@ impl Packs {
         Ok(())
     }
 
-    /// The content of a small file, checked against the hashes in its map.
-    pub fn read_file(&self, map: &FileMap, size: u64) -> Result<Vec<u8>> {
-        let mut extents: Vec<_> = self.cluster.load_map(map, size)?.into_iter().enumerate().collect();
-        extents.sort_unstable_by_key(|(_, extent)| extent.address);
-        let mut file = vec![0; size as usize];
-        for group in extents.chunk_by(|(_, a), (_, b)| a.address.pack == b.address.pack) {
-            let id = group[0].1.address.pack;
-            let slots: Vec<u32> = group.iter().map(|(_, extent)| extent.address.slot).collect();
-            self.read(id, &slots, |frame, places| {
+    /// Reads extents that are sorted by address, and checks each against its hash. `visit` gets each one's position
+    /// with its content.
+    pub fn read_extents(&self, extents: &[Extent], mut visit: impl FnMut(usize, &[u8])) -> Result<()> {
+        let mut first = 0;
+        for group in extents.chunk_by(|a, b| a.address.pack == b.address.pack) {
+            let (id, slots) = (group[0].address.pack, group.iter().map(|extent| extent.address.slot));
+            self.read(id, &slots.collect::<Vec<_>>(), |frame, places| {
                 places.iter().try_for_each(|(position, range)| {
-                    let ((number, extent), content) = (group[*position], &frame[range.clone()]);
-                    let place =
-                        file.chunks_mut(EXTENT_SIZE).nth(number).filter(|place| place.len() == content.len());
-                    let place = place.filter(|_| self.cluster.hash_extent(content) == extent.hash);
-                    place.map(|place| place.copy_from_slice(content)).ok_or_else(|| self.misfit(id))
+                    let content = &frame[range.clone()];
+                    let is_right = self.cluster.hash_extent(content) == group[*position].hash;
+                    is_right.then(|| visit(first + position, content)).ok_or_else(|| self.misfit(id))
                 })
             })?;
+            first += group.len();
         }
+        Ok(())
+    }
+
+    /// The content of a small file.
+    pub fn read_file(&self, map: &FileMap, size: u64) -> Result<Vec<u8>> {
+        let mut numbered: Vec<_> = self.cluster.load_map(map, size)?.into_iter().enumerate().collect();
+        numbered.sort_unstable_by_key(|(_, extent)| extent.address);
+        let (numbers, extents): (Vec<usize>, Vec<Extent>) = numbered.into_iter().unzip();
+        let mut file = vec![0; extents.len() * EXTENT_SIZE];
+        self.read_extents(&extents, |position, content| {
+            file[numbers[position] * EXTENT_SIZE..][..content.len()].copy_from_slice(content);
+        })?;
+        file.truncate(size as usize);
         Ok(file)
     }
 

@@ -1,0 +1,120 @@
+//! `merge`: rolls the newest backup forward through the archived WAL, and stores the result as a new backup.
+//!
+//! Replay works on an overlay of the backup in the repository. A page that an image in the WAL replaces is never read,
+//! and a page that nothing touches is neither read nor written.
+
+mod extents;
+mod overlay;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use pgreel_datadir::{BackupLabel, ControlFile};
+use pgreel_redo::{Handover, RedoError, Storage};
+use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest, Node};
+use pgreel_repo::{Cluster, Work};
+use pgreel_wal::Lsn;
+use serde::Serialize;
+
+use crate::backup::{End, confirm_wal};
+use crate::restore::{Base, Checkpoint, Plan, Request, replay};
+use crate::{Inventory, Progress, notes};
+use overlay::Overlay;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub parent: BackupId,
+    /// Absent if the archive has no checkpoint to roll forward to.
+    pub backup: Option<BackupInfo>,
+    pub wal_bytes: u64,
+    /// Why it did not come as far as the last checkpoint, and what else an operator should know.
+    pub warnings: Vec<String>,
+}
+
+/// `memory` is shared between replay and the pages that wait to be stored.
+pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<Report> {
+    let (begun, id) = (Instant::now(), BackupId::new(jiff::Timestamp::now()));
+    let lease = cluster.lease(Work::Merge)?;
+    let inventory = Inventory::take(cluster)?;
+    let mut plan = Plan::make(cluster, &inventory, &Request { stop_at_gap: true, ..Request::default() })?;
+    // A backup needs its WAL in whole segments, and a record after its checkpoint for recovery to stop at.
+    let (route, reached) = (&plan.route, plan.survey.reached);
+    let is_whole = |checkpoint: &Checkpoint| {
+        route.unfinished(cluster.segment_size().number_of(checkpoint.end)).is_none()
+    };
+    plan.survey.checkpoints.retain(|checkpoint| checkpoint.end < reached && is_whole(checkpoint));
+
+    let (parent, survey) = (&plan.backup, &plan.survey);
+    let mut report =
+        Report { parent: parent.id.clone(), backup: None, wal_bytes: 0, warnings: plan.warnings.clone() };
+    let mut next = survey.handover();
+    report.warnings.extend(survey.why_early().map(|reason| format!("the merge stops early: {reason}")));
+    let base = Base::open(cluster, &parent.id)?;
+    let (overlay, handover, checkpoint) = loop {
+        let Some(checkpoint) = next else { return Ok(report) };
+        let overlay = Overlay::new(cluster, &base, memory / 2);
+        match replay(route, &base, checkpoint, &overlay, memory / 2, progress) {
+            Ok(handover) => break (overlay, handover, checkpoint),
+            Err(ref error @ RedoError::Unsupported { lsn, .. }) => {
+                report.warnings.push(format!("the merge stops early: {error}"));
+                next = survey.handover_before(lsn, checkpoint);
+            }
+            Err(error) => {
+                return Err(error).with_context(|| format!("cannot roll backup {} forward", parent.id));
+            }
+        }
+    };
+
+    write_start_files(&overlay, &handover)?;
+    let (entries, stored_bytes) = overlay.finish()?;
+    // Recovery from a shutdown checkpoint does not replay that record, and so cannot stop before the next.
+    let end = if checkpoint.redo == checkpoint.lsn { Lsn(checkpoint.end.0 + 1) } else { checkpoint.end };
+    let wal = confirm_wal(
+        cluster,
+        &handover.label,
+        End::Recorded(end, route.history.timeline_at(Lsn(end.0 - 1))),
+        Duration::ZERO,
+    )?;
+    let sizes = || {
+        entries
+            .iter()
+            .filter_map(|entry| if let Node::File { size, .. } = entry.node { Some(size) } else { None })
+    };
+    let info = BackupInfo {
+        id,
+        kind: BackupKind::Synthetic,
+        parent: Some(parent.id.clone()),
+        anchor: if notes::is_trusted(parent, &inventory.confirmed) {
+            Some(parent.id.clone())
+        } else {
+            parent.anchor.clone()
+        },
+        timeline: handover.label.timeline,
+        start_lsn: checkpoint.redo,
+        end_lsn: wal.end,
+        end_timeline: wal.route.history.timeline(),
+        time: wal.latest_time.max(parent.time),
+        duration_seconds: begun.elapsed().as_secs(),
+        from_standby: parent.from_standby,
+        files: sizes().count() as u64,
+        bytes: sizes().sum(),
+        stored_bytes,
+        corrupt_pages: parent.corrupt_pages,
+    };
+    let manifest = Manifest { info, entries };
+    lease.confirm()?;
+    cluster.publish(&manifest)?;
+    Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
+}
+
+/// With these two, PostgreSQL takes the files for a backup of a standby that is consistent after the checkpoint.
+fn write_start_files(overlay: &Overlay, handover: &Handover) -> std::io::Result<()> {
+    let label = handover.label.format(handover.control.segment_size());
+    for (path, content) in
+        [(BackupLabel::PATH, label.into_bytes()), (ControlFile::PATH, handover.control.to_bytes())]
+    {
+        overlay.remove(path)?;
+        overlay.create(path)?.write_at(&content, 0)?;
+    }
+    Ok(())
+}
