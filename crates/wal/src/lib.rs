@@ -4,7 +4,8 @@
 //! pages that each begin with a header. A [`Reader`] is fed pages and lends out each [`Record`] with its CRC
 //! checked, copying only those that cross a page. A record names the [`Block`]s it changes and carries main
 //! data, which the modules under [`typed`] decode for the records that are not about pages. After a promotion
-//! the stream branches, and a [`History`] says which timeline holds which part.
+//! the stream branches, and a [`History`] says which timeline holds which part. The [`write`](mod@write) module
+//! goes the other way, from the parts of records to segments.
 //!
 //! ```no_run
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
