@@ -169,14 +169,17 @@ impl Settings {
 
     /// For work that runs on the primary all day, and should leave a large host most of its cores.
     pub fn archiver_options(&self) -> Result<Options> {
-        self.options_with_at_most(8)
+        let mut options = self.options_with_at_most(8)?;
+        // PostgreSQL tries again by itself, three times before it lets a shutdown finish.
+        options.store.retry_seconds.get_or_insert(5.0);
+        Ok(options)
     }
 
     fn options_with_at_most(&self, default_jobs: usize) -> Result<Options> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(default_jobs);
         Ok(Options {
             location: self.location()?,
-            store: self.file.storage.clone(),
+            store: self.file.storage.clone().relative_to(&self.beside_file(Path::new(""))),
             credential: self.credential()?,
             compression: self.compression(),
             jobs: self.flags.jobs.or(self.file.jobs).map_or_else(cores, |jobs| jobs.get().min(1024)),
