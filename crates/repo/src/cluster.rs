@@ -142,7 +142,7 @@ impl Repository {
     }
 }
 
-fn registration_key(id: SystemId) -> String {
+pub(crate) fn registration_key(id: SystemId) -> String {
     format!("clusters/{id}/cluster")
 }
 

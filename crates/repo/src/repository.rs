@@ -1,18 +1,19 @@
 //! Creating and opening a repository, and reading and writing its objects.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use pgreel_codec::Codec;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::registration_key;
 use crate::frame::{self, Frame, Framer};
 use crate::keys::{KEYRING, Keyring};
 use crate::object::{self, Head, to_json};
 use crate::pool::Pool;
 use crate::seal::Secrets;
 use crate::store::{self, Store};
-use crate::{Credential, Error, Location, MasterKey, Result, StoreOptions, random};
+use crate::{Credential, Error, Location, MasterKey, Result, StoreOptions, SystemId, lock, random};
 
 /// The object that makes a place a repository.
 pub(crate) const MARKER: &str = "pgreel-repository";
@@ -61,6 +62,8 @@ pub(crate) struct Shared {
     options: Options,
     marker: Marker,
     master: Option<MasterKey>,
+    /// An object that was read along with the marker, until it is asked for.
+    read_early: Mutex<Option<(String, Bytes)>>,
 }
 
 /// The memory of one job.
@@ -109,9 +112,19 @@ impl Repository {
     }
 
     pub fn open(options: &Options) -> Result<Repository> {
+        Repository::open_expecting(options, None)
+    }
+
+    /// Opens the repository, and saves a round trip if this cluster is then asked for.
+    pub fn open_expecting(options: &Options, cluster: Option<SystemId>) -> Result<Repository> {
         let location = &options.location;
         let store = store::connect(location, &options.store)?;
-        let marker = read_marker(&*store, location)?;
+        let read_early = || {
+            let key = registration_key(cluster?);
+            store.get(&key, None).ok()?.map(|bytes| (key, bytes))
+        };
+        let (marker, read_early) = both(location, || read_marker(&*store, location), read_early);
+        let marker = marker?;
         let master = match (&marker.key_fingerprint, &options.credential) {
             (None, None | Some(Credential::DefaultKeyFile(_))) => None,
             // Whoever can write to the store could otherwise swap in a plain repository and be sent the data.
@@ -138,7 +151,9 @@ impl Repository {
                 "wrong key for {location}: it belongs to another repository\n  hint: the passphrase opens it too."
             )));
         }
-        Ok(Repository::assemble(options, store, marker, master))
+        let repository = Repository::assemble(options, store, marker, master);
+        *lock(&repository.0.read_early) = read_early;
+        Ok(repository)
     }
 
     fn assemble(
@@ -148,7 +163,8 @@ impl Repository {
         master: Option<MasterKey>,
     ) -> Repository {
         let (secrets, jobs) = (Secrets::new(master.as_ref()), Pool::new(options.jobs));
-        Repository(Arc::new(Shared { store, secrets, jobs, options: options.clone(), marker, master }))
+        let (options, read_early) = (options.clone(), Mutex::default());
+        Repository(Arc::new(Shared { store, secrets, jobs, options, marker, master, read_early }))
     }
 
     pub fn location(&self) -> &Location {
@@ -177,8 +193,21 @@ impl Repository {
     pub fn transfers(&self) -> usize {
         match self.location() {
             Location::Directory(_) => self.jobs() + 1,
-            Location::Bucket { .. } => self.jobs() * 4,
+            Location::Bucket { .. } => self.jobs() * 3 + 6,
         }
+    }
+
+    /// How many threads keep the jobs busy with files of this length. Small ones spend their time waiting: for a round
+    /// trip, or for a sync, which those that wait together share.
+    pub fn transfers_of(&self, file_len: u64) -> usize {
+        let most_per_job = if matches!(self.location(), Location::Directory(_)) { 8 } else { 16 };
+        let per_job = ((16 << 20) / file_len.max(1)).min(most_per_job) as usize;
+        self.transfers().max((self.jobs() * per_job).min(64))
+    }
+
+    /// Makes two requests, at the same time if that saves a round trip.
+    pub fn both<A, B: Send>(&self, first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
+        both(self.location(), first, second)
     }
 
     /// How many threads to use for many small requests.
@@ -256,7 +285,9 @@ impl Shared {
     }
 
     pub(crate) fn object(&self, key: &str) -> Result<Option<Object>> {
-        self.store.get(key, None)?.map(|bytes| Object::parse(&self.secrets, key, bytes)).transpose()
+        let early = lock(&self.read_early).take_if(|(early, _)| early == key);
+        let found = early.map_or_else(|| self.store.get(key, None), |(_, bytes)| Ok(Some(bytes)))?;
+        found.map(|bytes| Object::parse(&self.secrets, key, bytes)).transpose()
     }
 
     pub(crate) fn required(&self, key: &str) -> Result<Object> {
@@ -301,6 +332,20 @@ impl Object {
         }
         Ok(Object { head, bytes })
     }
+}
+
+fn both<A, B: Send>(
+    location: &Location,
+    first: impl FnOnce() -> A,
+    second: impl FnOnce() -> B + Send,
+) -> (A, B) {
+    if matches!(location, Location::Directory(_)) {
+        return (first(), second());
+    }
+    std::thread::scope(|scope| {
+        let second = scope.spawn(second);
+        (first(), second.join().expect("a request panicked"))
+    })
 }
 
 fn in_the_clear(key: &str, value: &impl Serialize) -> Bytes {

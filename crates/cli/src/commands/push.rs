@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use pgreel_ops::archive::{Outcome, PushOptions, Pushed, Worker, push};
-use pgreel_repo::Repository;
+use pgreel_ops::archive::{Outcome, PushOptions, Pushed, Worker, open_for, push};
 use serde::Serialize;
 
 use crate::output::{self, Progress, bytes};
@@ -29,7 +28,7 @@ struct Report {
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
-    let repository = Repository::open(&settings.options()?)?;
+    let repository = open_for(&settings.options()?, &args.files[0])?;
     let options = PushOptions { cluster: settings.cluster_id()?, repair: args.repair };
     let mut report = Report::default();
     for result in push(&repository, &args.files, options, &Progress::new()) {

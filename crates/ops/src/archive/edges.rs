@@ -4,10 +4,10 @@
 use anyhow::Result;
 use pgreel_repo::wal::{Seams, Summary};
 use pgreel_repo::{Cluster, SystemId};
-use pgreel_wal::Segment;
+use pgreel_wal::{FileName, Segment};
 
-use super::Pushed;
 use super::store::Unacknowledged;
+use super::{Archiver, Candidate, Pushed};
 
 #[derive(Default)]
 pub(super) struct Edges {
@@ -16,6 +16,17 @@ pub(super) struct Edges {
 }
 
 impl Edges {
+    /// Reads what acknowledging this file will most likely need, while it is being stored. If that fails or the guess
+    /// is wrong, it is read then.
+    pub(super) fn expect(&mut self, archiver: &Archiver, file: &Candidate) {
+        let FileName::Segment(name) = file.name else { return };
+        self.last = archiver.cluster_of(file).ok().and_then(|cluster| {
+            let segment = cluster.segment(name).ok()?;
+            let before = Segment { number: segment.number.checked_sub(1)?, ..segment };
+            Some((cluster.identity().system_id, before, seams_up_to(&cluster, Some(before)).ok()?))
+        });
+    }
+
     pub(super) fn acknowledge(&mut self, stored: Unacknowledged) -> Result<Pushed> {
         let Unacknowledged { mut pushed, cluster, segment: Some((segment, summary)) } = stored else {
             return Ok(stored.pushed);

@@ -8,11 +8,11 @@ mod edges;
 mod store;
 mod worker;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pgreel_repo::wal::Damage;
-use pgreel_repo::{Repository, SystemId};
+use pgreel_repo::{Options, Repository, SystemId};
 use serde::Serialize;
 
 pub use worker::Worker;
@@ -48,6 +48,12 @@ pub struct PushOptions {
     pub repair: bool,
 }
 
+/// Opens the repository that this file is about to be pushed to.
+pub fn open_for(options: &Options, path: &Path) -> Result<Repository> {
+    let identity = Candidate::inspect(path).ok().and_then(|file| file.identity);
+    Ok(Repository::open_expecting(options, identity.map(|identity| identity.system_id))?)
+}
+
 /// Archives files, and says what became of each. One that fails does not hold up the others.
 pub fn push(
     repository: &Repository,
@@ -74,6 +80,9 @@ pub fn push(
         threads,
         |file| (file, archiver.store(file)),
         |stored| {
+            if let Some(first) = files.first() {
+                edges.expect(&archiver, first);
+            }
             results.extend(stored.map(|(file, stored)| {
                 progress.advance(file.len);
                 stored.and_then(|stored| {

@@ -49,11 +49,9 @@ impl Archiver {
         &self.repository
     }
 
-    /// How many files to store at once. Small ones spend their time waiting for a sync, which those that wait
-    /// together share.
+    /// How many files to store at once.
     pub(super) fn threads(&self, file_len: u64) -> usize {
-        let small = ((16 << 20) / file_len.max(1)).min(8) as usize;
-        self.repository.transfers().max((self.repository.jobs() * small).min(64))
+        self.repository.transfers_of(file_len)
     }
 
     pub(super) fn store(&self, file: &Candidate) -> Result<Unacknowledged> {
@@ -108,7 +106,7 @@ impl Archiver {
         Ok(Unacknowledged { pushed, segment: segment.zip(prepared.summary.take()), cluster })
     }
 
-    fn cluster_of(&self, file: &Candidate) -> Result<Cluster> {
+    pub(super) fn cluster_of(&self, file: &Candidate) -> Result<Cluster> {
         // The control file outranks the first page, which may be the very thing that is damaged.
         let mut identity = self.owner_of(file)?.or(file.identity);
         if let Some(wanted) = self.options.cluster {

@@ -15,7 +15,7 @@ use pgreel_repo::{Options, Repository};
 use pgreel_wal::{FileName, Segment, SegmentSize};
 
 use super::store::Unacknowledged;
-use super::{Archiver, Candidate, Edges, PushOptions, Pushed};
+use super::{Archiver, Candidate, Edges, PushOptions, Pushed, open_for};
 
 /// How often to make sure that the repository is still the one that was opened.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -49,7 +49,7 @@ impl Worker {
     pub fn archive(&mut self, path: &Path) -> Result<Pushed> {
         let mut session = match self.session.take() {
             Some(session) => session,
-            None => Session::new(&Repository::open(&self.options)?),
+            None => Session::new(&open_for(&self.options, path)?),
         };
         let pushed = session.archive(path)?;
         self.session = Some(session);

@@ -53,7 +53,8 @@ impl Request<'_> {
     fn cluster(&self, options: &Options) -> Result<Cluster> {
         let own = datadir::read_control(&self.data_directory().unwrap_or_default()).unwrap_or_default();
         let own = own.map(|control| SystemId(control.system_id()));
-        choose_cluster(&Repository::open(options)?, self.cluster.or(own))
+        let wanted = self.cluster.or(own);
+        choose_cluster(&Repository::open_expecting(options, wanted)?, wanted)
     }
 }
 
@@ -103,8 +104,8 @@ struct Hole {
 
 fn fetch_directly(options: &Options, request: &Request) -> Result<Fetched> {
     let (name, cluster) = (request.name, request.cluster(options)?);
-    let file = match cluster.open(name)? {
-        Some(file) => file,
+    let (file, damage) = match open(&cluster, name)? {
+        Some(found) => found,
         None => {
             let later = later_file(&cluster, request)?;
             cluster.repository().confirm_present()?;
@@ -112,10 +113,10 @@ fn fetch_directly(options: &Options, request: &Request) -> Result<Fetched> {
                 return Ok(Fetched::Absent);
             };
             // It may have been archived between the two looks.
-            cluster.open(name)?.ok_or(Hole { name, later })?
+            open(&cluster, name)?.ok_or(Hole { name, later })?
         }
     };
-    if let Some(damage) = damage_of(&cluster, name, &file)? {
+    if let Some(damage) = damage {
         let fact =
             format!("{name} was damaged when it was archived: it has {} at {}", damage.problem, damage.lsn);
         // PostgreSQL takes a bad record for the end of the WAL, and promotes. Only a plan can have allowed for that.
@@ -131,9 +132,13 @@ fn fetch_directly(options: &Options, request: &Request) -> Result<Fetched> {
     Ok(Fetched::Delivered)
 }
 
-fn damage_of(cluster: &Cluster, name: FileName, file: &StoredFile) -> Result<Option<Damage>> {
+/// An archived file, and where it was damaged when it came.
+fn open(cluster: &Cluster, name: FileName) -> Result<Option<(StoredFile, Option<Damage>)>> {
     // The note is all there is of damage in a record that began in the segment before.
-    Ok(file.damage()?.or(cluster.note(&name.to_string())?))
+    let (file, note) = cluster.repository().both(|| cluster.open(name), || cluster.note(&name.to_string()));
+    let Some(file) = file? else { return Ok(None) };
+    let damage = file.damage()?.or(note?);
+    Ok(Some((file, damage)))
 }
 
 /// Writes a file under another name first, so that the destination never holds a part of it.
@@ -157,12 +162,13 @@ fn later_file(cluster: &Cluster, request: &Request) -> Result<Option<FileName>> 
             if !cluster.history(segment.timeline)?.is_none_or(needs) {
                 return Ok(None);
             }
-            if let Some(last) = cluster.last_segment(segment.timeline)?.filter(|last| last.segment >= segment)
-            {
+            let (last, histories) =
+                cluster.repository().both(|| cluster.last_segment(segment.timeline), || cluster.histories());
+            if let Some(last) = last?.filter(|last| last.segment >= segment) {
                 return Ok(Some(cluster.name_of(last.segment)));
             }
             // The last segments before a promotion have nothing behind them but the new timeline.
-            for child in cluster.histories()?.into_iter().filter(|&child| child > segment.timeline) {
+            for child in histories?.into_iter().filter(|&child| child > segment.timeline) {
                 if cluster.history(child)?.is_some_and(needs) {
                     return Ok(Some(FileName::History(child)));
                 }
@@ -173,8 +179,10 @@ fn later_file(cluster: &Cluster, request: &Request) -> Result<Option<FileName>> 
         // PostgreSQL looks for the latest timeline by asking for history files until one is absent. With `--until` the
         // timeline is fixed, and it asks only to pick a number for the new one.
         FileName::History(timeline) if request.until.is_none() && timeline.0 > 1 => {
-            let folders = cluster.segment_folders()?.into_iter().map(SegmentName::timeline);
-            let newest = folders.chain(cluster.histories()?).max().filter(|&newest| newest >= timeline);
+            let (folders, histories) =
+                cluster.repository().both(|| cluster.segment_folders(), || cluster.histories());
+            let folders = folders?.into_iter().map(SegmentName::timeline);
+            let newest = folders.chain(histories?).max().filter(|&newest| newest >= timeline);
             let Some(newest) = newest else { return Ok(None) };
             Ok(Some(
                 cluster

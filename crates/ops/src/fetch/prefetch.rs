@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Sender, bounded};
-use pgreel_repo::{Cluster, Options};
+use pgreel_repo::{Cluster, Location, Options};
 use pgreel_wal::{FileName, Segment, SegmentName};
 
 use super::cache::{Cache, server_run};
-use super::{Request, damage_of};
+use super::{Request, open};
 
 /// The process ends, and takes the cache with it, when recovery has asked for nothing for this long.
 const IDLE: Duration = Duration::from_secs(10);
@@ -25,7 +25,7 @@ pub fn prefetch(options: &Options, request: &Request) -> Result<()> {
     let result = request.cluster(options).map(|cluster| {
         let (tasks, queued) = bounded::<(SegmentName, File)>(window(&cluster) as usize);
         std::thread::scope(|scope| {
-            for _ in 0..cluster.repository().transfers() {
+            for _ in 0..threads(&cluster) {
                 scope.spawn(|| {
                     for (name, staged) in &queued {
                         if fill(&cluster, &cache, name, &staged).is_err() {
@@ -42,8 +42,16 @@ pub fn prefetch(options: &Options, request: &Request) -> Result<()> {
     result
 }
 
+fn threads(cluster: &Cluster) -> usize {
+    let repository = cluster.repository();
+    match repository.location() {
+        Location::Directory(_) => repository.transfers(),
+        Location::Bucket { .. } => repository.transfers_of(cluster.segment_size().bytes()),
+    }
+}
+
 fn window(cluster: &Cluster) -> u64 {
-    (cluster.repository().transfers() as u64 * 2).min(MOST_BYTES / cluster.segment_size().bytes()).max(2)
+    (threads(cluster) as u64 * 2).min(MOST_BYTES / cluster.segment_size().bytes()).max(2)
 }
 
 /// Watches where recovery is, queues what comes next, and removes what it has passed.
@@ -90,11 +98,8 @@ fn follow(cluster: &Cluster, cache: &Cache, request: &Request, tasks: Sender<(Se
 }
 
 fn fill(cluster: &Cluster, cache: &Cache, name: SegmentName, mut staged: &File) -> Result<()> {
-    let file = cluster.open(FileName::Segment(name))?.context("not archived")?;
-    ensure!(
-        damage_of(cluster, FileName::Segment(name), &file)?.is_none(),
-        "`wal fetch` must decide on a damaged segment"
-    );
+    let (file, damage) = open(cluster, FileName::Segment(name))?.context("not archived")?;
+    ensure!(damage.is_none(), "`wal fetch` must decide on a damaged segment");
     let mut crc = cache.seed;
     file.for_each_frame(|frame| {
         crc = crc.update(frame);
