@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail, ensure};
-use pgreel_datadir::ControlFile;
+use pgreel_datadir::{ControlFile, PAGE_SIZE};
 use pgreel_redo::{Comparison, Statistics};
 use pgreel_testkit::{Cluster, Corpus, Postgres, Run, file_names};
 use pgreel_wal::Lsn;
@@ -170,9 +171,9 @@ fn describe(comparison: &Comparison, native: &Cluster, stock: &Cluster) -> anyho
         text += &format!("\n{difference}");
         let pgreel_redo::Mismatch::Contents { page, offset } = difference.mismatch else { continue };
         for (side, cluster) in [("native", native), ("stock ", stock)] {
-            let mut bytes = [0; pgreel_datadir::PAGE_SIZE];
+            let mut bytes = [0; PAGE_SIZE];
             if let Ok(file) = fs::File::open(cluster.data_dir().join(&difference.path)) {
-                let _ = pgreel_redo::File::read_at(&file, &mut bytes, u64::from(page) * 8192);
+                let _ = file.read_at(&mut bytes, u64::from(page) * PAGE_SIZE as u64);
             }
             let header = pgreel_datadir::page::header(&bytes);
             let (lsn, lower, upper, special) = (header.lsn(), header.lower, header.upper, header.special);

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use super::{File, Storage, writeback};
+use super::writeback::Writeback;
+use super::{File, Storage};
 
 type PlaceTablespace<'a> = dyn Fn(u32, &Path) -> io::Result<PathBuf> + Sync + 'a;
 
@@ -14,6 +15,7 @@ pub struct Directory<'a> {
     root: PathBuf,
     directory_mode: u32,
     place_tablespace: Box<PlaceTablespace<'a>>,
+    writeback: Writeback,
 }
 
 impl<'a> Directory<'a> {
@@ -27,15 +29,22 @@ impl<'a> Directory<'a> {
         let root = root.into();
         // Like the server, allow the group to read new files if it may read the data directory.
         let directory_mode = if fs::metadata(&root)?.mode() & 0o750 == 0o750 { 0o750 } else { 0o700 };
-        Ok(Self { root, directory_mode, place_tablespace: Box::new(place_tablespace) })
+        Ok(Self {
+            root,
+            directory_mode,
+            place_tablespace: Box::new(place_tablespace),
+            writeback: Writeback::new()?,
+        })
     }
 
     fn make_all(&self, path: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(self.directory_mode).create(path)
     }
 
-    fn open_file(&self, path: &Path, create: bool) -> io::Result<fs::File> {
-        OpenOptions::new().read(true).write(true).create(create).mode(self.directory_mode & 0o666).open(path)
+    fn open_file(&self, path: &Path, create: bool) -> io::Result<Box<dyn File + '_>> {
+        let mode = self.directory_mode & 0o666;
+        let file = OpenOptions::new().read(true).write(true).create(create).mode(mode).open(path)?;
+        Ok(Box::new(OpenFile { file, path: path.to_owned(), writeback: &self.writeback }))
     }
 
     fn link(&self, oid: u32) -> PathBuf {
@@ -52,16 +61,16 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 impl Storage for Directory<'_> {
     fn open(&self, path: &str) -> io::Result<Option<Box<dyn File + '_>>> {
-        Ok(if_present(self.open_file(&self.root.join(path), false))?.map(|file| Box::new(file) as _))
+        if_present(self.open_file(&self.root.join(path), false))
     }
 
     fn create(&self, path: &str) -> io::Result<Box<dyn File + '_>> {
         let path = self.root.join(path);
         if let Some(file) = if_present(self.open_file(&path, true))? {
-            return Ok(Box::new(file));
+            return Ok(file);
         }
         self.make_all(path.parent().unwrap_or(&self.root))?;
-        Ok(Box::new(self.open_file(&path, true)?))
+        self.open_file(&path, true)
     }
 
     fn remove(&self, path: &str) -> io::Result<bool> {
@@ -110,19 +119,25 @@ impl Storage for Directory<'_> {
     }
 }
 
-impl File for fs::File {
+struct OpenFile<'a> {
+    file: fs::File,
+    path: PathBuf,
+    writeback: &'a Writeback,
+}
+
+impl File for OpenFile<'_> {
     fn length(&self) -> io::Result<u64> {
-        Ok(self.metadata()?.len())
+        Ok(self.file.metadata()?.len())
     }
 
     fn set_length(&self, length: u64) -> io::Result<()> {
-        self.set_len(length)
+        self.file.set_len(length)
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let mut filled = 0;
         while filled < buffer.len() {
-            match FileExt::read_at(self, &mut buffer[filled..], offset + filled as u64) {
+            match self.file.read_at(&mut buffer[filled..], offset + filled as u64) {
                 Ok(0) => break,
                 Ok(length) => filled += length,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -133,10 +148,10 @@ impl File for fs::File {
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.write_all_at(bytes, offset)
+        self.file.write_all_at(bytes, offset)
     }
 
     fn start_writeback(&self, offset: u64, length: u64) {
-        writeback::start(self, offset, length);
+        self.writeback.request(self.path.clone(), offset..offset + length);
     }
 }
