@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::wal::ArchivedSegment;
+use pgreel_repo::wal::{ArchivedSegment, ListedTail};
 use pgreel_repo::{Cluster, Error};
-use pgreel_wal::{Segment, Timeline};
+use pgreel_wal::{Lsn, Segment, Timeline};
 
 use crate::notes::{self, Confirmation};
 use crate::parallel;
@@ -14,6 +14,10 @@ use crate::parallel;
 pub struct Inventory {
     /// By timeline, then by number.
     pub segments: Vec<ArchivedSegment>,
+    /// What receivers have streamed, in the same order. The whole segment supersedes a tail, if it is there too.
+    pub tails: Vec<ListedTail>,
+    /// The timelines whose own WAL is all in tails.
+    only_streamed: Vec<Timeline>,
     /// The timelines that have a history file.
     pub histories: Vec<Timeline>,
     /// Oldest first.
@@ -29,6 +33,7 @@ impl Inventory {
     pub fn take(cluster: &Cluster) -> Result<Inventory> {
         // Backups first: all the WAL that a listed one needs is then in the listing below.
         let Backups { sound: backups, unreadable } = Backups::read(cluster)?;
+        let tails = cluster.tails()?;
         let threads = cluster.repository().lookups();
         let segments =
             parallel::map(cluster.segment_folders()?, threads, |folder| cluster.segments_in(folder))?
@@ -36,7 +41,46 @@ impl Inventory {
         let histories = cluster.histories()?;
         let confirmed = notes::backups_with::<Confirmation>(cluster)?;
         cluster.repository().confirm_present()?;
-        Ok(Inventory { segments, histories, backups, unreadable, confirmed })
+        let mut inventory = Inventory {
+            segments,
+            tails,
+            only_streamed: Vec::new(),
+            histories,
+            backups,
+            unreadable,
+            confirmed,
+        };
+        for timeline in inventory.tails.iter().map(|tail| tail.segment.timeline).collect::<BTreeSet<_>>() {
+            if inventory.on(timeline).is_empty() && inventory.has_streamed_own_wal(cluster, timeline)? {
+                inventory.only_streamed.push(timeline);
+            }
+        }
+        Ok(inventory)
+    }
+
+    /// A timeline's first segment begins with a copy of its parent's WAL. Until its tail is past that, the parent may
+    /// have more.
+    fn has_streamed_own_wal(&self, cluster: &Cluster, timeline: Timeline) -> Result<bool> {
+        match cluster.history(timeline) {
+            Ok(Some(history)) => {
+                self.is_streamed_past(cluster, timeline, history.span(timeline).unwrap_or_default().start)
+            }
+            Err(error) if !error.is_loss() => Err(error.into()),
+            // Whoever follows the timeline reports this.
+            _ => Ok(true),
+        }
+    }
+
+    /// Whether more of a timeline than `lsn` was written to a tail.
+    pub fn is_streamed_past(&self, cluster: &Cluster, timeline: Timeline, lsn: Lsn) -> Result<bool> {
+        let Some(last) = self.tails.iter().rfind(|tail| tail.segment.timeline == timeline) else {
+            return Ok(false);
+        };
+        let number = cluster.segment_size().number_of(lsn);
+        if last.segment.number != number {
+            return Ok(last.segment.number > number);
+        }
+        Ok(cluster.open_tail(last.segment)?.is_none_or(|tail| tail.end() > lsn || tail.damage().is_some()))
     }
 
     pub fn has(&self, segment: Segment) -> bool {
@@ -50,11 +94,14 @@ impl Inventory {
         &self.segments[from..to]
     }
 
-    /// The timelines that have a segment or a backup.
+    /// The timelines that have a segment, a tail or a backup.
     pub fn timelines(&self) -> BTreeSet<Timeline> {
         let of_backups = self.backups.iter().map(|backup| backup.end_timeline);
         let runs = self.segments.chunk_by(|a, b| a.segment.timeline == b.segment.timeline);
-        runs.map(|run| run[0].segment.timeline).chain(of_backups).collect()
+        runs.map(|run| run[0].segment.timeline)
+            .chain(self.only_streamed.iter().copied())
+            .chain(of_backups)
+            .collect()
     }
 }
 

@@ -13,6 +13,7 @@ pub mod drill;
 pub mod fetch;
 pub mod merge;
 pub mod notes;
+pub mod receive;
 pub mod restore;
 pub mod setup;
 pub mod status;

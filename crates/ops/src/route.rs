@@ -1,12 +1,13 @@
 //! The WAL that leads to one timeline, read as summaries, as pages or as records.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Deref, Range, RangeInclusive};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::BackupInfo;
-use pgreel_repo::wal::{Damage, Facts, Seams, StoredFile, Summary};
+use pgreel_repo::wal::{Damage, Facts, Seams, StoredFile, Summary, Unfinished};
 use pgreel_wal::{History, Lsn, Reader, Record, Segment, Timeline};
 
 use crate::{Inventory, lock, parallel};
@@ -16,8 +17,17 @@ const FRAME_SIZE: u64 = 16 << 20;
 pub struct Route {
     pub cluster: Cluster,
     pub history: History,
-    /// The last segment, if only an unfinished copy of it is stored.
-    unfinished: Option<(u64, Arc<StoredFile>)>,
+    /// The segments of which only a tail or a `.partial` file is stored, by number.
+    unfinished: BTreeMap<u64, Part>,
+    /// As `find_end` gave it.
+    last: u64,
+}
+
+/// An [`Unfinished`] segment that threads can share.
+struct Part {
+    file: Arc<StoredFile>,
+    complete: bool,
+    damage: Option<Damage>,
 }
 
 /// Why a walk ended.
@@ -48,7 +58,7 @@ impl Route {
                 timeline.0
             )
         })?;
-        Ok(Route { cluster: cluster.clone(), history, unfinished: None })
+        Ok(Route { cluster: cluster.clone(), history, unfinished: BTreeMap::new(), last: 0 })
     }
 
     pub fn segment(&self, number: u64) -> Segment {
@@ -67,27 +77,59 @@ impl Route {
             && self.history.span(backup.end_timeline).is_some_and(|span| backup.end_lsn <= span.end)
     }
 
-    /// The number of the last segment on the route that is stored at all. If the one after the last whole segment is
-    /// stored unfinished, the route goes on into it.
+    /// The number of the last segment on the route that is stored at all. From now on the route also leads through
+    /// streamed tails, and at its end into a `.partial` file.
     pub fn find_end(&mut self, inventory: &Inventory) -> Result<Option<u64>> {
-        let on_route = |timeline| {
-            let segments = inventory.on(timeline).iter().rev().map(|archived| archived.segment);
-            segments
-                .filter(|&segment| self.segment(segment.number) == segment)
-                .map(|segment| segment.number)
-                .next()
-        };
-        let Some(last) = self.history.spans().filter_map(|(timeline, _)| on_route(timeline)).max() else {
+        let is_on_route = |segment: &Segment| self.segment(segment.number) == *segment;
+        let last_on =
+            |timeline| inventory.on(timeline).iter().map(|archived| archived.segment).rfind(is_on_route);
+        let streamed = inventory.tails.iter().map(|tail| tail.segment).filter(is_on_route);
+        let streamed: Vec<Segment> = streamed.filter(|&segment| !inventory.has(segment)).collect();
+        let archived = self.history.spans().filter_map(|(timeline, _)| last_on(timeline));
+        let Some(mut last) = archived.chain(streamed.iter().copied()).map(|segment| segment.number).max()
+        else {
             return Ok(None);
         };
-        let next = self.segment(last + 1);
-        self.unfinished = self.cluster.open_unfinished(next)?.map(|file| (next.number, Arc::new(file)));
-        Ok(Some(last + u64::from(self.unfinished.is_some())))
+        self.unfinished.clear();
+        for segment in streamed {
+            self.take_in(segment)?;
+        }
+        if self.unfinished.get(&last).is_none_or(|part| part.complete)
+            && self.take_in(self.segment(last + 1))?
+        {
+            last += 1;
+        }
+        self.last = last;
+        Ok(Some(last))
     }
 
-    /// What is stored of this segment, if it is the route's unfinished last one.
+    /// Opens what there is of a segment that was not archived a moment ago, and says whether there is anything.
+    fn take_in(&mut self, segment: Segment) -> Result<bool> {
+        let Some(Unfinished { file, complete, damage }) = self.cluster.salvage_unfinished(segment)? else {
+            return Ok(false);
+        };
+        // If it has been archived since, its tail may have been half removed when it was read.
+        if !matches!(self.cluster.summary(segment), Ok(Some(_))) {
+            self.unfinished.insert(segment.number, Part { file: Arc::new(file), complete, damage });
+        }
+        Ok(true)
+    }
+
+    /// What is stored of this segment, if it is not in the archive proper.
     pub fn unfinished(&self, number: u64) -> Option<&Arc<StoredFile>> {
-        self.unfinished.as_ref().filter(|(last, _)| *last == number).map(|(_, file)| file)
+        self.unfinished.get(&number).map(|part| &part.file)
+    }
+
+    /// What it means that the records of a segment break off.
+    fn broken<T>(&self, number: u64, damage: Damage) -> WalkEnd<T> {
+        let segment = self.segment(number);
+        match self.unfinished.get(&number) {
+            None | Some(Part { complete: true, .. }) => WalkEnd::Damaged(segment, damage),
+            Some(Part { damage: Some(damage), .. }) => WalkEnd::Damaged(segment, damage.clone()),
+            Some(_) if number < self.last => WalkEnd::Absent(segment),
+            // The records of the unfinished last segment simply end somewhere.
+            Some(_) => WalkEnd::Finished,
+        }
     }
 
     pub fn summary(&self, number: u64) -> pgreel_repo::Result<Option<Summary>> {
@@ -108,19 +150,13 @@ impl Route {
         parallel::ordered(numbers, self.cluster.repository().lookups(), read, |summaries| {
             for (number, summary) in summaries {
                 let (segment, start) = (self.segment(number), self.cluster.segment_size().start_of(number));
-                // The records of an unfinished segment simply end somewhere.
-                let broken = |damage| match self.unfinished(number) {
-                    Some(_) => Ok(WalkEnd::Finished),
-                    None => Ok(WalkEnd::Damaged(segment, damage)),
-                };
+                let broken = |damage| Ok(self.broken(number, damage));
                 let summary = match summary {
                     Ok(Some(summary)) => summary,
                     Ok(None) => return Ok(WalkEnd::Absent(segment)),
                     Err(error) if error.is_loss() => {
-                        return broken(Damage {
-                            lsn: start,
-                            problem: "a stored copy that cannot be read".into(),
-                        });
+                        let problem = "a stored copy that cannot be read".into();
+                        return Ok(WalkEnd::Damaged(segment, Damage { lsn: start, problem }));
                     }
                     Err(error) => return Err(error.into()),
                 };

@@ -107,7 +107,7 @@ impl Framer {
     }
 }
 
-fn without_trailing_zeros(mut bytes: &[u8]) -> &[u8] {
+pub(crate) fn without_trailing_zeros(mut bytes: &[u8]) -> &[u8] {
     while let Some(rest) = bytes.strip_suffix(&[0; 4096]) {
         bytes = rest;
     }

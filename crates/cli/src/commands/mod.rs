@@ -10,6 +10,7 @@ mod merge;
 mod module;
 mod pack;
 mod push;
+mod receive;
 mod restore;
 mod setup;
 mod status;
@@ -50,6 +51,8 @@ enum Command {
     Merge(Memory),
     /// Restore to a scratch directory, start it, check it and report
     Drill(drill::Args),
+    /// Stream WAL into the repository, as a standby does
+    Receive(receive::Args),
     /// Archive, fetch and look inside WAL
     #[command(subcommand)]
     Wal(Wal),
@@ -110,6 +113,7 @@ impl Cli {
             Command::Status(args) => status::run(settings, &args)?,
             Command::Merge(memory) => merge::run(settings, &memory)?,
             Command::Drill(args) => drill::run(settings, args)?,
+            Command::Receive(args) => receive::run(settings, args)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,

@@ -6,6 +6,7 @@
 mod candidate;
 mod edges;
 mod store;
+mod streamed;
 mod worker;
 
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use pgreel_repo::wal::Damage;
 use pgreel_repo::{Options, Repository, SystemId};
 use serde::Serialize;
 
+pub(crate) use streamed::{FileReader, StreamArchiver};
 pub use worker::Worker;
 
 use crate::{Progress, parallel};

@@ -1,7 +1,7 @@
 //! Storing one file.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -18,6 +18,33 @@ pub(super) struct Unacknowledged {
     pub pushed: Pushed,
     pub cluster: Cluster,
     pub segment: Option<(Segment, Summary)>,
+}
+
+/// Where the bytes of a file come from.
+pub(super) trait Source {
+    fn name(&self) -> FileName;
+    fn size(&self) -> u64;
+    fn open(&self) -> io::Result<impl Read>;
+    /// Whether a server may still be writing to it.
+    fn is_in_use(&self) -> bool;
+}
+
+impl Source for Candidate {
+    fn name(&self) -> FileName {
+        self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.len
+    }
+
+    fn open(&self) -> io::Result<impl Read> {
+        File::open(&self.path)
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.server_has_finished() == Some(false)
+    }
 }
 
 pub(super) struct Archiver {
@@ -55,27 +82,26 @@ impl Archiver {
     }
 
     pub(super) fn store(&self, file: &Candidate) -> Result<Unacknowledged> {
-        let (name, cluster) = (file.name, self.cluster_of(file)?);
+        self.store_in(self.cluster_of(file)?, file)
+    }
+
+    pub(super) fn store_in(&self, cluster: Cluster, file: &impl Source) -> Result<Unacknowledged> {
+        let (name, len) = (file.name(), file.size());
         let segment = match name {
             FileName::Segment(segment) | FileName::Partial(segment) => {
                 let size = cluster.segment_size().bytes();
-                ensure!(
-                    file.len == size,
-                    "{name} has {} bytes, but this cluster's segments have {size}",
-                    file.len
-                );
+                ensure!(len == size, "{name} has {len} bytes, but this cluster's segments have {size}");
                 Some(cluster.segment(segment)?)
             }
             _ => None,
         };
         let failed = || format!("cannot archive {name}");
-        let mut prepared = cluster
-            .prepare(name, file.len, &mut File::open(&file.path).with_context(failed)?)
-            .with_context(failed)?;
+        let mut prepared =
+            cluster.prepare(name, len, &mut file.open().with_context(failed)?).with_context(failed)?;
 
         let damage = prepared.summary.as_ref().and_then(|summary| summary.damage.clone());
         if let Some(Damage { lsn, .. }) = damage
-            && file.server_has_finished() == Some(false)
+            && file.is_in_use()
         {
             // Stored now, it would take the name that the finished segment needs.
             bail!(
@@ -102,7 +128,7 @@ impl Archiver {
                 (Outcome::Repaired, bytes)
             }
         };
-        let pushed = Pushed { name: name.to_string(), outcome, bytes: file.len, stored_bytes, damage };
+        let pushed = Pushed { name: name.to_string(), outcome, bytes: len, stored_bytes, damage };
         Ok(Unacknowledged { pushed, segment: segment.zip(prepared.summary.take()), cluster })
     }
 
@@ -169,7 +195,7 @@ fn unmark(cluster: &Cluster, mark: &str, segment: Option<Segment>) -> Result<()>
     Ok(())
 }
 
-fn conflict(cluster: &Cluster, file: &Candidate, segment: Option<Segment>) -> anyhow::Error {
+fn conflict(cluster: &Cluster, file: &impl Source, segment: Option<Segment>) -> anyhow::Error {
     let place = match (first_difference(cluster, file), segment) {
         (Ok(offset), Some(segment)) => {
             format!(
@@ -185,12 +211,12 @@ fn conflict(cluster: &Cluster, file: &Candidate, segment: Option<Segment>) -> an
         }
         _ => "two servers may be archiving as the same primary. Was one cloned with archive_mode on?",
     };
-    anyhow::anyhow!("{} is already archived with different content{place}\n  hint: {hint}", file.name)
+    anyhow::anyhow!("{} is already archived with different content{place}\n  hint: {hint}", file.name())
 }
 
-fn first_difference(cluster: &Cluster, file: &Candidate) -> Result<u64> {
-    let stored = cluster.open(file.name)?.context("the archived copy is gone")?;
-    let (mut input, mut ours, mut theirs, mut offset) = (File::open(&file.path)?, Vec::new(), Vec::new(), 0);
+fn first_difference(cluster: &Cluster, file: &impl Source) -> Result<u64> {
+    let stored = cluster.open(file.name())?.context("the archived copy is gone")?;
+    let (mut input, mut ours, mut theirs, mut offset) = (file.open()?, Vec::new(), Vec::new(), 0);
     for frame in 0..stored.frames() {
         stored.read_frame(frame, &mut theirs)?;
         ours.resize(theirs.len(), 0);

@@ -151,7 +151,7 @@ pub(crate) fn carry_out(
             }
         };
         settings::append(&site.root.join(BackupLabel::PATH), &handover.label)?;
-        place_wal(plan, &site)?;
+        place_wal(plan, replay.handover_lsn(), &site)?;
         let configured = settings::configure(&site.root, request, plan, &base.control)?;
         site.finish(&handover.control)?;
         changes = configured.notes;
@@ -182,14 +182,17 @@ pub(crate) fn carry_out(
     })
 }
 
-/// Puts into `pg_wal` what `wal fetch` does not serve: the unfinished last segment, if recovery goes that far.
-fn place_wal(plan: &Plan, site: &Site) -> Result<()> {
+/// Puts into `pg_wal` what `wal fetch` does not serve: the unfinished segments that recovery reads.
+fn place_wal(plan: &Plan, from: Lsn, site: &Site) -> Result<()> {
     let (wal, last) = (site.root.join("pg_wal"), plan.last_segment());
     std::fs::create_dir_all(wal.join("archive_status"))?;
-    let name = plan.route.cluster.name_of(plan.route.segment(last));
-    plan.route
-        .unfinished(last)
-        .map_or(Ok(()), |file| crate::fetch::deliver(file, &wal.join(name.to_string())))
+    for number in plan.route.cluster.segment_size().number_of(from)..=last {
+        if let Some(file) = plan.route.unfinished(number) {
+            let name = plan.route.cluster.name_of(plan.route.segment(number));
+            crate::fetch::deliver(file, &wal.join(name.to_string()))?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn tablespaces_of(manifest: &Manifest) -> impl Iterator<Item = Tablespace> {

@@ -58,7 +58,7 @@ impl Plan {
                 None => return Err(not_found(&route, inventory, &target, &reach)),
             }
         }
-        warnings.extend(branches_left_behind(&route, inventory, &survey));
+        warnings.extend(branches_left_behind(&route, inventory, &survey)?);
         let is_latest = inventory.histories.last().is_none_or(|&newest| newest <= route.history.timeline());
         Ok(Plan { route, backup: backup.clone(), survey, target, is_latest, warnings })
     }
@@ -248,15 +248,25 @@ fn not_found(route: &Route, inventory: &Inventory, target: &Target, reach: &str)
 }
 
 /// Warnings about WAL that the chosen branch does not include.
-fn branches_left_behind(route: &Route, inventory: &Inventory, survey: &Survey) -> Vec<String> {
+fn branches_left_behind(route: &Route, inventory: &Inventory, survey: &Survey) -> Result<Vec<String>> {
     let (chosen, size) = (route.history.timeline(), route.cluster.segment_size());
-    let written = |timeline| inventory.on(timeline).last().map(|last| last.modified);
+    let written = |timeline| {
+        let streamed = inventory.tails.iter().rfind(|tail| tail.segment.timeline == timeline);
+        inventory.on(timeline).last().map(|last| last.modified).max(streamed.map(|tail| tail.modified))
+    };
+    let mut streamed_on = Vec::new();
+    for (ancestor, span) in route.history.spans() {
+        if inventory.is_streamed_past(&route.cluster, ancestor, span.end)? {
+            streamed_on.push(ancestor);
+        }
+    }
     let warning = |other: Timeline| match route.history.span(other) {
         Some(span) => {
-            let went_on = inventory
-                .on(other)
-                .last()
-                .is_some_and(|last| size.start_of(last.segment.number + 1) > span.end);
+            let went_on = streamed_on.contains(&other)
+                || inventory
+                    .on(other)
+                    .last()
+                    .is_some_and(|last| size.start_of(last.segment.number + 1) > span.end);
             (went_on && survey.replayed_to() > span.end).then(|| {
                 format!(
                     "timeline {other} went on after the restored one branched off it at {}. What was committed on it since is left out; \
@@ -268,5 +278,5 @@ fn branches_left_behind(route: &Route, inventory: &Inventory, survey: &Survey) -
         None => (other > chosen || written(other) > written(chosen))
             .then(|| format!("timeline {other} is more recent than timeline {chosen}, which is restored")),
     };
-    inventory.timelines().into_iter().filter(|&other| other != chosen).filter_map(warning).collect()
+    Ok(inventory.timelines().into_iter().filter(|&other| other != chosen).filter_map(warning).collect())
 }

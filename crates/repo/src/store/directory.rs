@@ -16,12 +16,13 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use jiff::Timestamp;
 
-use super::{Listed, Listing, Store};
+use super::append::FileAppender;
+use super::{Appender, Listed, Listing, Store};
 use crate::repository::MARKER;
 use crate::{Error, Result, lock};
 
 /// Begins the name of a file that is still being written.
-const STAGED: &str = ".staged-";
+pub(super) const STAGED: &str = ".staged-";
 const REMEMBERED_FOLDERS: usize = 64;
 
 pub(super) struct Directory {
@@ -32,7 +33,7 @@ pub(super) struct Directory {
 
 /// Lets one sync of a folder serve every change made before it began.
 #[derive(Default)]
-struct SharedSync {
+pub(super) struct SharedSync {
     requested: AtomicU64,
     completed: Mutex<u64>,
 }
@@ -56,7 +57,7 @@ impl Directory {
     }
 
     /// Makes a folder and its parents below the root, which it never makes.
-    fn folder(&self, folder: &Path) -> io::Result<Arc<SharedSync>> {
+    pub(super) fn folder(&self, folder: &Path) -> io::Result<Arc<SharedSync>> {
         if let Some(known) = lock(&self.folders).get(folder) {
             return Ok(known.clone());
         }
@@ -163,6 +164,19 @@ impl Store for Directory {
         Ok(listing)
     }
 
+    fn secure(&self, key: &str) -> Result<bool> {
+        let path = self.root.join(key);
+        let sync = || {
+            File::open(&path)?.sync_data()?;
+            File::open(path.parent().unwrap_or(&self.root))?.sync_all()
+        };
+        Ok(if_there(sync()).map_err(failed("sync", &path))?.is_some())
+    }
+
+    fn appender(&self, folder: &str, capacity: u64) -> Option<Box<dyn Appender>> {
+        Some(Box::new(FileAppender::new(Directory::new(self.root.clone()), self.root.join(folder), capacity)))
+    }
+
     fn sweep(&self, before: Timestamp) -> Result<()> {
         let mut pending = vec![self.root.join("clusters")];
         while let Some(folder) = pending.pop() {
@@ -210,7 +224,7 @@ fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| {
         let hint = match error.kind() {
             ErrorKind::PermissionDenied => {

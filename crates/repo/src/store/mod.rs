@@ -1,5 +1,6 @@
 //! Where objects live: named bytes, with atomic and durable creation.
 
+mod append;
 mod cloud;
 mod directory;
 
@@ -108,6 +109,25 @@ pub(crate) trait Store: Send + Sync {
 
     /// Removes what writers that died before `before` left behind.
     fn sweep(&self, before: Timestamp) -> Result<()>;
+
+    /// Makes an object durable that another process may still be writing, and says whether it is there.
+    fn secure(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key, Some(0..1))?.is_some())
+    }
+
+    /// A writer of objects in `folder` that grow to `capacity` bytes, if objects can grow here.
+    fn appender(&self, _folder: &str, _capacity: u64) -> Option<Box<dyn Appender>> {
+        None
+    }
+}
+
+/// Writes one growing object at a time. Readers see zeros after its content.
+pub(crate) trait Appender: Send {
+    /// Creates the next object, atomically and durably.
+    fn begin(&mut self, name: &str, content: &[u8]) -> Result<()>;
+
+    /// Adds to the object durably, unless it has no room. After that, or after an error, it takes no more.
+    fn append(&mut self, content: &[u8]) -> Result<bool>;
 }
 
 pub(crate) fn connect(location: &Location, options: &StoreOptions) -> Result<Box<dyn Store>> {

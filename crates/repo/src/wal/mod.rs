@@ -7,6 +7,8 @@ mod listing;
 mod read;
 mod seam;
 mod summary;
+mod tail;
+mod unfinished;
 mod write;
 
 use pgreel_wal::{FileName, SegmentName};
@@ -16,6 +18,8 @@ pub use listing::{ArchivedFile, ArchivedSegment};
 pub use read::StoredFile;
 pub use seam::{Seam, Seams};
 pub use summary::{Damage, Event, Facts, Happening, Outcomes, Summarizer, Summary};
+pub use tail::{ListedTail, Tail, TailWriter};
+pub use unfinished::Unfinished;
 pub use write::{PreparedFile, Stored};
 
 use crate::Cluster;

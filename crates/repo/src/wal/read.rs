@@ -2,7 +2,7 @@
 
 use pgreel_wal::{FileName, History, Segment, SegmentName, Timeline};
 
-use super::{Meta, Summarizer, Summary, summary};
+use super::{Meta, Summarizer, Summary, Tail, summary};
 use crate::frame::Content;
 use crate::object::from_binary;
 use crate::repository::Object;
@@ -15,8 +15,20 @@ const MAX_TEXT_LEN: u64 = 16 << 20;
 pub struct StoredFile {
     cluster: Cluster,
     name: FileName,
-    object: Object,
-    meta: Meta,
+    body: Body,
+}
+
+enum Body {
+    Archived { object: Object, meta: Meta },
+    Streamed(Tail),
+}
+
+/// The segment as far as it was streamed, and zeros after that.
+impl From<Tail> for StoredFile {
+    fn from(tail: Tail) -> StoredFile {
+        let cluster = tail.cluster.clone();
+        StoredFile { name: cluster.name_of(tail.listed().segment), cluster, body: Body::Streamed(tail) }
+    }
 }
 
 impl Cluster {
@@ -49,18 +61,13 @@ impl Cluster {
         self.open(name)?.ok_or_else(|| Error::Missing { key: self.file_key(name) })
     }
 
-    /// What there is of a segment that was never finished, padded to the full size.
-    pub fn open_unfinished(&self, segment: Segment) -> Result<Option<StoredFile>> {
-        self.open(FileName::Partial(segment.name(self.segment_size())))
-    }
-
     pub(super) fn open_key(&self, name: FileName, key: &str) -> Result<Option<StoredFile>> {
         let Some(object) = self.shared().object(key)? else { return Ok(None) };
         if object.head.frames.len() != 1 {
             return Err(Error::damaged(key, "it does not have exactly one frame"));
         }
-        let file =
-            StoredFile { cluster: self.clone(), name, meta: from_binary(key, &object.head.meta)?, object };
+        let body = Body::Archived { meta: from_binary(key, &object.head.meta)?, object };
+        let file = StoredFile { cluster: self.clone(), name, body };
         match name {
             FileName::Segment(_) | FileName::Partial(_) if file.size() != self.segment_size().bytes() => {
                 Err(Error::damaged(key, "it does not have the size of a segment"))
@@ -93,37 +100,51 @@ impl Cluster {
         file.read_frame(0, &mut content)?;
         History::parse(timeline, &content)
             .map(Some)
-            .map_err(|error| Error::damaged(&file.object.head.key, error))
+            .map_err(|error| Error::damaged(&self.file_key(file.name), error))
     }
 }
 
 impl StoredFile {
+    /// What an archived file's frames hold. A tail has no such record.
     pub(super) fn contents(&self) -> Vec<Content> {
-        [&[self.object.head.frames[0].content], self.meta.parts.as_slice()].concat()
+        let Body::Archived { object, meta } = &self.body else { return Vec::new() };
+        [&[object.head.frames[0].content], meta.parts.as_slice()].concat()
     }
 
     /// The length of the file that was archived.
     pub fn size(&self) -> u64 {
-        self.contents().iter().map(|content| u64::from(content.len)).sum()
+        match &self.body {
+            Body::Archived { .. } => self.contents().iter().map(|content| u64::from(content.len)).sum(),
+            Body::Streamed(tail) => tail.size(),
+        }
     }
 
     pub fn frames(&self) -> usize {
-        1 + self.meta.parts.len()
+        match &self.body {
+            Body::Archived { meta, .. } => 1 + meta.parts.len(),
+            Body::Streamed(tail) => tail.frames(),
+        }
     }
 
     /// Where the file was already damaged when it was archived.
     pub fn damage(&self) -> Result<Option<super::Damage>> {
-        if self.meta.summary_version != summary::VERSION {
-            return Ok(None);
+        match &self.body {
+            Body::Archived { object, meta } if meta.summary_version == summary::VERSION => {
+                Ok(from_binary::<Summary>(&object.head.key, &meta.summary)?.damage)
+            }
+            _ => Ok(None),
         }
-        Ok(from_binary::<Summary>(&self.object.head.key, &self.meta.summary)?.damage)
     }
 
     /// Replaces `out` with the content of a frame, checked against its hash.
     pub fn read_frame(&self, frame: usize, out: &mut Vec<u8>) -> Result<()> {
         let shared = self.cluster.shared();
-        let Some(part) = frame.checked_sub(1).map(|index| &self.meta.parts[index]) else {
-            return shared.decode(&self.object, 0, out);
+        let (first, meta) = match &self.body {
+            Body::Archived { object, meta } => (object, meta),
+            Body::Streamed(tail) => return tail.read_frame(frame, out),
+        };
+        let Some(part) = frame.checked_sub(1).map(|index| &meta.parts[index]) else {
+            return shared.decode(first, 0, out);
         };
         if part.used == 0 {
             out.clear();

@@ -1,0 +1,105 @@
+//! Archiving a segment that a receiver has streamed, with the same checks as one that a server hands over.
+
+use std::borrow::Borrow;
+use std::io::{self, Read};
+
+use anyhow::Result;
+use pgreel_repo::wal::StoredFile;
+use pgreel_repo::{Cluster, Repository};
+use pgreel_wal::{FileName, Segment};
+
+use super::store::Source;
+use super::{Archiver, Edges, PushOptions, Pushed};
+
+pub(crate) struct StreamArchiver {
+    archiver: Archiver,
+    edges: Edges,
+}
+
+impl StreamArchiver {
+    pub(crate) fn new(repository: &Repository) -> StreamArchiver {
+        // Nobody could push this copy by hand: it is in no server's pg_wal for long, and the damaged one is kept.
+        let options = PushOptions { cluster: None, repair: true };
+        StreamArchiver { archiver: Archiver::new(repository, options, None), edges: Edges::default() }
+    }
+
+    /// `tail` must be complete.
+    pub(crate) fn archive(
+        &mut self,
+        cluster: &Cluster,
+        segment: Segment,
+        tail: &StoredFile,
+    ) -> Result<Pushed> {
+        let source = Streamed { name: cluster.name_of(segment), tail };
+        self.edges.acknowledge(self.archiver.store_in(cluster.clone(), &source)?)
+    }
+}
+
+struct Streamed<'a> {
+    name: FileName,
+    tail: &'a StoredFile,
+}
+
+impl Source for Streamed<'_> {
+    fn name(&self) -> FileName {
+        self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.tail.size()
+    }
+
+    fn open(&self) -> io::Result<impl Read> {
+        Ok(FileReader::new(self.tail))
+    }
+
+    fn is_in_use(&self) -> bool {
+        false
+    }
+}
+
+/// Reads a stored file from its beginning, with one frame in memory.
+pub(crate) struct FileReader<F> {
+    file: F,
+    next_frame: usize,
+    frame: Vec<u8>,
+    position: usize,
+}
+
+impl<F: Borrow<StoredFile>> FileReader<F> {
+    pub(crate) fn new(file: F) -> FileReader<F> {
+        FileReader { file, next_frame: 0, frame: Vec::new(), position: 0 }
+    }
+
+    /// The next bytes, at most `limit` of them, and none only at the end.
+    fn next(&mut self, limit: usize) -> pgreel_repo::Result<&[u8]> {
+        let file = self.file.borrow();
+        if self.position == self.frame.len() && self.next_frame < file.frames() {
+            self.position = 0;
+            file.read_frame(self.next_frame, &mut self.frame).inspect_err(|_| self.frame.clear())?;
+            self.next_frame += 1;
+        }
+        let start = self.position;
+        self.position = self.frame.len().min(start + limit);
+        Ok(&self.frame[start..self.position])
+    }
+
+    /// Reads as much as `other` holds, and gives the index of the first byte that differs from it.
+    pub(crate) fn compare(&mut self, other: &[u8]) -> pgreel_repo::Result<Option<usize>> {
+        let mut done = 0;
+        while done < other.len() {
+            let ours = self.next(other.len() - done)?;
+            if ours.is_empty() || !other[done..].starts_with(ours) {
+                return Ok(Some(done + ours.iter().zip(&other[done..]).take_while(|(a, b)| a == b).count()));
+            }
+            done += ours.len();
+        }
+        Ok(None)
+    }
+}
+
+impl<F: Borrow<StoredFile>> Read for FileReader<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.next(buffer.len()).map_err(io::Error::other)?.read(buffer)
+    }
+}
