@@ -36,6 +36,10 @@ pub fn run(args: &Args) -> Result<()> {
         println!("round {round}: {crash:?} killed after {confirmed} confirmed commits, all restored");
         total += confirmed;
     }
-    println!("None of {total} confirmed commits was lost in {} rounds ({}).", args.rounds, seconds(began.elapsed()));
+    println!(
+        "None of {total} confirmed commits was lost in {} rounds ({}).",
+        args.rounds,
+        seconds(began.elapsed())
+    );
     Ok(())
 }

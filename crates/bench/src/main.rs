@@ -6,10 +6,12 @@ mod archive;
 mod backup;
 mod codec;
 mod corpus;
+mod crashes;
 mod crc;
 mod end_to_end;
 mod native;
 mod pglz;
+mod receive;
 mod restore;
 mod run_oracle;
 mod sample;
@@ -27,6 +29,10 @@ enum Benchmark {
     Restore(restore::Args),
     /// Size and speed of the codecs, beside zstd
     Codec(codec::Args),
+    /// Commit behind a synchronous receiver, beside pg_receivewal
+    Receive(receive::Args),
+    /// Kill a primary and its synchronous receiver under load, and count the commits that are restored
+    Crashes(crashes::Args),
     /// Record corpora into the cache, and print where they are
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
@@ -43,6 +49,8 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
+        Benchmark::Receive(args) => receive::run(&args),
+        Benchmark::Crashes(args) => crashes::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
         Benchmark::Crc(args) => crc::run(&args),

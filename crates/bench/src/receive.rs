@@ -41,7 +41,8 @@ pub fn run(args: &Args) -> Result<()> {
     server.reload();
 
     let title = format!("Commits per second behind a synchronous receiver, PostgreSQL {postgres}");
-    let mut table = Table::new(title, &["clients", "pg_receivewal", "pgreel", "ratio", "ratios of single turns"]);
+    let mut table =
+        Table::new(title, &["clients", "pg_receivewal", "pgreel", "ratio", "ratios of single turns"]);
     for &clients in &args.clients {
         let load = || commits_per_second(&server, clients, args.seconds);
         behind_pg_receivewal(&server, load).context("warming up")?;

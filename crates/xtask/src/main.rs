@@ -16,6 +16,7 @@ Usage: cargo xtask TASK [ARGS]
   setup                 Only install what the tests need
   bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
   oracle [ARGS]         Replay workloads natively and with PostgreSQL, and compare
+  crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
   corpus NAME...        Record workloads for the benchmarks ahead of time
   fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
 
@@ -33,7 +34,7 @@ fn main() -> ExitCode {
         ["test", ref rest @ ..] => test::run(rest),
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
-        ["oracle" | "corpus", ..] => bench::run(&args),
+        ["oracle" | "crashes" | "corpus", ..] => bench::run(&args),
         ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
