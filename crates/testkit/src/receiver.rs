@@ -35,13 +35,14 @@ impl Receiver {
         receiver
     }
 
-    /// Waits until it has confirmed all that `server` has flushed.
+    /// Waits until it, and any other of its name, has confirmed all that `server` has flushed.
     #[track_caller]
     pub fn catch_up_with(&mut self, server: &Cluster) {
         let lsn = server.sql("select pg_current_wal_flush_lsn()");
         let name = Self::NAME;
-        let query =
-            format!("select flush_lsn >= '{lsn}' from pg_stat_replication where application_name = '{name}'");
+        let query = format!(
+            "select bool_and(flush_lsn >= '{lsn}') from pg_stat_replication where application_name = '{name}'"
+        );
         wait_until("the receiver has caught up", || {
             assert!(self.status().is_none(), "the receiver has exited");
             server.sql(&query) == "t"
