@@ -160,12 +160,14 @@ impl<'a> Scanner<'a> {
             consistent: self.backup_end.is_some_and(|end| end <= lsn),
             last: self.stage == Stage::AfterRedo,
         };
-        // An arena that is never written to costs nothing.
-        let budget = self.pipeline.budget;
-        let next = Batch::new(self.control.layout(), Arena::new(budget).map_err(RedoError::Memory)?);
-        let free = self.pipeline.submit(mem::replace(&mut self.batch, next))?;
-        if let Some(arena) = free.filter(|arena| arena.capacity() == budget) {
-            self.batch = Batch::new(self.control.layout(), arena);
+        let (layout, budget) = (self.control.layout(), self.pipeline.budget);
+        let stand_in = Batch::new(layout, Arena::new(0).map_err(RedoError::Memory)?);
+        let free = self.pipeline.submit(mem::replace(&mut self.batch, stand_in))?;
+        if self.stage != Stage::AfterRedo {
+            // An arena that was made for one oversized record is not kept.
+            let arena =
+                free.filter(|arena| arena.capacity() == budget).map_or_else(|| Arena::new(budget), Ok);
+            self.batch = Batch::new(layout, arena.map_err(RedoError::Memory)?);
         }
         Ok(())
     }
