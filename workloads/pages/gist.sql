@@ -17,7 +17,7 @@ vacuum gist_regrown;
 select pg_current_xact_id();
 select pg_current_xact_id();
 vacuum gist_regrown;
-insert into gist_regrown select g, wide_cube(g) from generate_series(101, 150) g;
+insert into gist_regrown select g, wide_cube(g) from generate_series(101, 400) g;
 
 -- Keys of varying width, so that a downlink changes size where it lies.
 create table gist_words (words tsvector);
