@@ -71,9 +71,10 @@ pub(crate) fn inspect(
     major: Major,
     effects: &mut impl FnMut(Effect),
 ) -> Result<(), Unsupported> {
-    let mut redo = Redo::new(record, major, Inspect(effects));
-    run(&mut redo)?;
-    redo.check_all_blocks_seen()
+    Redo::with(record, major, Inspect(effects), |redo| {
+        run(redo)?;
+        redo.check_all_blocks_seen()
+    })
 }
 
 /// Replays one block of a record that [`inspect`] accepted. Leaves the page's checksum to the caller.
@@ -87,7 +88,7 @@ pub(crate) fn apply(
 ) -> Result<(), PageError> {
     let mut outcome = Err(Unsupported::Blocks.into());
     let pass = Apply { block_id, page: Page::new(page), context, outcome: &mut outcome };
-    run(&mut Redo::new(record, context.major, pass))?;
+    Redo::with(record, context.major, pass, run)?;
     outcome
 }
 

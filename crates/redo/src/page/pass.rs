@@ -171,7 +171,7 @@ pub(super) struct Redo<'a, P> {
     pub major: Major,
     record: &'a Record<'a>,
     /// Most records have one block, and every routine asks for it more than once.
-    first: Option<Block<'a>>,
+    first: Option<&'a Block<'a>>,
     /// Sets of block ids: those in the record, and those that the routine has named.
     present: u64,
     seen: u64,
@@ -184,13 +184,22 @@ fn bit(id: u8) -> u64 {
 }
 
 impl<'a, P: Pass> Redo<'a, P> {
+    /// Lends `routine` a view of a record.
     #[inline]
-    pub(super) fn new(record: &'a Record<'a>, major: Major, pass: P) -> Self {
+    pub(super) fn with<T>(
+        record: &Record,
+        major: Major,
+        pass: P,
+        routine: impl FnOnce(&mut Redo<P>) -> T,
+    ) -> T {
         let mut blocks = record.blocks();
-        let first = blocks.next();
-        let present =
-            blocks.fold(first.as_ref().map_or(0, |first| bit(first.id)), |set, block| set | bit(block.id));
-        Self { major, record, first, present, seen: 0, pass }
+        // Borrowed, since moving a block just after its fields were stored stalls the processor.
+        let first = &blocks.next();
+        let mut present = first.as_ref().map_or(0, |first| bit(first.id));
+        for block in &mut blocks {
+            present |= bit(block.id);
+        }
+        routine(&mut Redo { major, record, first: first.as_ref(), present, seen: 0, pass })
     }
 
     /// A reference that the routine does not know could stand for any change.
@@ -251,12 +260,14 @@ impl<'a, P: Pass> Redo<'a, P> {
         (0..(u64::BITS - present.leading_zeros()) as u8).filter(move |&id| present & bit(id) != 0)
     }
 
+    /// Finds a block. Any but the first is parsed again, into `slot`.
     #[inline]
-    fn find(&self, id: u8) -> Result<Block<'a>, Unsupported> {
-        match &self.first {
-            Some(first) if first.id == id => Ok(first.clone()),
-            _ => self.find_later(id).ok_or(Unsupported::Blocks),
+    fn find<'s>(&self, id: u8, slot: &'s mut Option<Block<'a>>) -> Result<&'s Block<'a>, Unsupported> {
+        if let Some(first) = self.first.filter(|first| first.id == id) {
+            return Ok(first);
         }
+        *slot = self.find_later(id);
+        slot.as_ref().ok_or(Unsupported::Blocks)
     }
 
     #[inline(never)]
@@ -267,12 +278,13 @@ impl<'a, P: Pass> Redo<'a, P> {
     /// The page number of a block.
     #[inline]
     pub(super) fn number(&self, id: u8) -> Result<u32, Unsupported> {
-        Ok(self.find(id)?.number)
+        Ok(self.find(id, &mut None)?.number)
     }
 
     /// Checks that a block is the page of the visibility map that covers `heap_block`.
     pub(super) fn check_map_covers(&self, id: u8, heap_block: u32) -> Result<(), Unsupported> {
-        let block = self.find(id)?;
+        let slot = &mut None;
+        let block = self.find(id, slot)?;
         let covers = block.fork == Fork::Visibility && block.number == visibility::map_block(heap_block);
         if covers { Ok(()) } else { Err(Unsupported::Blocks) }
     }
@@ -283,7 +295,8 @@ impl<'a, P: Pass> Redo<'a, P> {
 
     /// Reports that the heap page of block `id` loses bits on a map page that the record does not reference.
     pub(super) fn clear_visibility(&mut self, id: u8, bits: u8) -> Result<(), Unsupported> {
-        let block = self.find(id)?;
+        let slot = &mut None;
+        let block = self.find(id, slot)?;
         self.report(Effect::ClearVisibility { rel: block.rel, heap_block: block.number, bits });
         Ok(())
     }
@@ -301,8 +314,9 @@ impl<'a, P: Pass> Redo<'a, P> {
         if !self.pass.wants(id) {
             return Ok(());
         }
-        let block = self.find(id)?;
-        let forbidden = if has_image(&block) { Mode::Init } else { Mode::Image };
+        let slot = &mut None;
+        let block = self.find(id, slot)?;
+        let forbidden = if has_image(block) { Mode::Init } else { Mode::Image };
         if mode == forbidden || block.will_init != (mode == Mode::Init) {
             return Err(Unsupported::Blocks);
         }
@@ -311,7 +325,7 @@ impl<'a, P: Pass> Redo<'a, P> {
             let parsed = parse(&mut data)?;
             data.finish().map(|()| parsed)
         };
-        self.pass.block(&block, self.end(), mode, parse_all, change)
+        self.pass.block(block, self.end(), mode, parse_all, change)
     }
 
     /// Builds a page on an empty one with the special area `fresh` or, given none, edits the page.

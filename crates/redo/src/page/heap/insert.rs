@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use pgreel_wal::Major;
-use zerocopy::IntoBytes;
 
-use super::tuple::{LoggedHeader, TUPLE_HEADER_SIZE, TupleHeader, XmaxBits, mark_prunable};
+use super::tuple::{LoggedHeader, NewHeader, TUPLE_HEADER_SIZE, TupleHeader, XmaxBits, mark_prunable};
 use super::{HOT_UPDATE, INIT_PAGE, MAX_TUPLES, clear_on_map_page, clear_visibility};
 use crate::page::pass::{Pass, Redo};
 use crate::page::reader::{Reader, U16, U32, known_flags, layouts};
@@ -41,13 +40,10 @@ fn claim(page: &mut Page, number: u16, len: usize) -> Result<Range<usize>, PageE
     page.claim(number, TUPLE_HEADER_SIZE + len)
 }
 
-/// Adds a tuple whose header names its own place.
 #[inline]
-fn add_tuple(page: &mut Page, header: TupleHeader, body: &[u8]) -> Result<(), PageError> {
-    let range = claim(page, header.next.item.get(), body.len())?;
-    let (front, back) = page.bytes_mut()[range].split_at_mut(TUPLE_HEADER_SIZE);
-    front.copy_from_slice(header.as_bytes());
-    back.copy_from_slice(body);
+fn add_tuple(page: &mut Page, header: NewHeader, body: &[u8]) -> Result<(), PageError> {
+    let range = claim(page, header.item, body.len())?;
+    header.write(&mut page.bytes_mut()[range])?.copy_from_slice(body);
     Ok(())
 }
 
@@ -58,7 +54,7 @@ pub(super) fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     if was_all_visible {
         clear_visibility(redo, BOTH_BITS)?;
     }
-    let (xid, tid) = (redo.xid(), Tid::new(redo.number(0)?, insert.item.get()));
+    let (xmin, block) = (redo.xid(), redo.number(0)?);
     redo.init_or_edit(
         0,
         fresh_page(redo.kind()),
@@ -67,7 +63,7 @@ pub(super) fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
             if was_all_visible {
                 page.set_flag(Page::ALL_VISIBLE, false);
             }
-            add_tuple(page, TupleHeader::new(logged, xid, U32::ZERO, tid), body)
+            add_tuple(page, NewHeader { logged, xmin, xmax: 0, block, item: insert.item.get() }, body)
         },
     )
 }
@@ -93,16 +89,16 @@ pub(super) fn multi_insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported
     if flags & WAS_ALL_VISIBLE != 0 {
         clear_visibility(redo, BOTH_BITS)?;
     }
-    let (xid, block) = (redo.xid(), redo.number(0)?);
+    let (xmin, block) = (redo.xid(), redo.number(0)?);
     redo.init_or_edit(
         0,
         fresh,
         |data| data.repeated(insert.tuples, packed_tuple),
         |page, mut tuples| {
             for index in 0..insert.tuples.get() {
-                let number = numbers.get(usize::from(index)).map_or(index + 1, |number| number.get());
+                let item = numbers.get(usize::from(index)).map_or(index + 1, |number| number.get());
                 let (logged, body) = packed_tuple(&mut tuples)?;
-                add_tuple(page, TupleHeader::new(logged, xid, U32::ZERO, Tid::new(block, number)), body)?;
+                add_tuple(page, NewHeader { logged, xmin, xmax: 0, block, item }, body)?;
             }
             if flags & (WAS_ALL_VISIBLE | ALL_FROZEN) != 0 {
                 page.set_flag(Page::ALL_VISIBLE, flags & ALL_FROZEN != 0);
@@ -151,17 +147,16 @@ impl<'a> NewVersion<'a> {
 
     /// Adds the tuple to the page of its old version, whose columns lie at `old`.
     #[inline]
-    fn add_beside(&self, page: &mut Page, header: TupleHeader, old: Range<usize>) -> Result<(), PageError> {
+    fn add_beside(&self, page: &mut Page, header: NewHeader, old: Range<usize>) -> Result<(), PageError> {
         if self.prefix.max(self.suffix) > old.len() {
             return Err(PageError::Layout);
         }
         let len = self.bitmap.len() + self.prefix + self.middle.len() + self.suffix;
-        let new = claim(page, header.next.item.get(), len)?;
+        let new = claim(page, header.item, len)?;
         // The new tuple comes out of the free space, so it lies below the old.
         let (below, above) = page.bytes_mut().split_at_mut(old.start);
         let old = &above[..old.len()];
-        let (front, mut out) = below[new].split_at_mut(TUPLE_HEADER_SIZE);
-        front.copy_from_slice(header.as_bytes());
+        let mut out = header.write(&mut below[new])?;
         for part in [self.bitmap, &old[..self.prefix], self.middle, &old[old.len() - self.suffix..]] {
             if !part.is_empty() {
                 let (front, back) = out.split_at_mut(part.len());
@@ -183,7 +178,7 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     }
     let xmax_bits = XmaxBits::new(update.old_xmax_bits)?;
     let (xid, hot, fresh) = (redo.xid(), redo.kind() == HOT_UPDATE, fresh_page(redo.kind()));
-    let tid = Tid::new(redo.number(0)?, update.new_item.get());
+    let (block, item) = (redo.number(0)?, update.new_item.get());
     let same_page = !redo.has(1);
     if update.has(Update::OLD_WAS_ALL_VISIBLE | Update::NEW_WAS_ALL_VISIBLE) {
         clear_visibility_for_update(redo, update, if same_page { 0 } else { 1 })?;
@@ -195,7 +190,7 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
         old.set_hot_updated(hot);
         old.reset_command();
         old.xmax = update.old_xmax;
-        old.next = tid;
+        old.next = Tid::new(block, item);
         let data_offset = usize::from(old.data_offset);
         mark_prunable(page, xid);
         if update.has(Update::OLD_WAS_ALL_VISIBLE) {
@@ -220,7 +215,8 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
             if update.has(Update::NEW_WAS_ALL_VISIBLE) {
                 page.set_flag(Page::ALL_VISIBLE, false);
             }
-            let header = TupleHeader::new(new.header, xid, update.new_xmax, tid);
+            let header =
+                NewHeader { logged: new.header, xmin: xid, xmax: update.new_xmax.get(), block, item };
             if !same_page {
                 return add_tuple(page, header, new.middle);
             }

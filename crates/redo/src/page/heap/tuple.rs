@@ -1,5 +1,7 @@
 //! The header of a heap tuple, and the changes that several kinds of record make to it.
 
+use zerocopy::FromBytes;
+
 use crate::page::reader::{U16, U32, known_flags, layouts};
 use crate::page::slotted::Page;
 use crate::page::tuple::Tid;
@@ -65,20 +67,34 @@ impl XmaxBits {
     }
 }
 
-impl TupleHeader {
-    #[inline]
-    pub(super) fn new(logged: &LoggedHeader, xmin: u32, xmax: U32, tid: Tid) -> Self {
-        Self {
-            xmin: xmin.into(),
-            xmax,
-            command: U32::ZERO,
-            next: tid,
-            infomask2: logged.infomask2,
-            infomask: logged.infomask & !COMBO_COMMAND,
-            data_offset: logged.data_offset,
-        }
-    }
+/// What makes the header of a new tuple.
+#[derive(Clone, Copy)]
+pub(super) struct NewHeader<'a> {
+    pub logged: &'a LoggedHeader,
+    pub xmin: u32,
+    pub xmax: u32,
+    pub block: u32,
+    pub item: u16,
+}
 
+impl NewHeader<'_> {
+    /// Writes the header at the start of a tuple, and returns the rest.
+    #[inline]
+    pub(super) fn write(self, tuple: &mut [u8]) -> Result<&mut [u8], PageError> {
+        let (header, body) = TupleHeader::mut_from_prefix(tuple).map_err(|_| PageError::Item(self.item))?;
+        // Field by field: copying a whole header that was just put together stalls the processor.
+        header.xmin.set(self.xmin);
+        header.xmax.set(self.xmax);
+        header.command.set(0);
+        header.next = Tid::new(self.block, self.item);
+        header.infomask2 = self.logged.infomask2;
+        header.infomask = self.logged.infomask & !COMBO_COMMAND;
+        header.data_offset = self.logged.data_offset;
+        Ok(body)
+    }
+}
+
+impl TupleHeader {
     /// The header of an item that must be a tuple, not a redirection or a stub.
     #[inline]
     pub(super) fn on(page: &mut Page, number: u16) -> Result<&mut Self, PageError> {
