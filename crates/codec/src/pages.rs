@@ -7,8 +7,8 @@ use crate::input::{Input, Result, ensure, put_number, scratch};
 use crate::model::page::{self, Page, PageModel, Relation};
 use crate::table::{Allowance, Channel};
 
-/// A backup's speed matters more than the last two percent of its size.
-const TEXT_LEVEL: i32 = 1;
+/// Level 1 is a tenth faster, and makes a backup two percent larger.
+const TEXT_LEVEL: i32 = 3;
 /// The tables of each page's group, and of bytes too few for a page. The groups' own tables follow.
 const GROUPS: usize = 0;
 const TAIL: usize = 1;
