@@ -9,12 +9,14 @@ mod corpus;
 mod crashes;
 mod crc;
 mod end_to_end;
+mod inspect;
 mod native;
 mod pglz;
 mod receive;
 mod restore;
 mod run_oracle;
 mod sample;
+mod soak;
 
 use clap::Parser;
 
@@ -37,6 +39,10 @@ enum Benchmark {
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
     Oracle(run_oracle::Args),
+    /// Crash, fail over, back up, merge and expire under load, then restore moments along the way
+    Soak(soak::Args),
+    /// `wal stats` beside pg_waldump, and `wal events` over a long archive
+    Inspect(inspect::Args),
     /// CRC-32C against slice-by-8, and the record writer's speed
     Crc(crc::Args),
     /// pglz against the server's own C
@@ -53,6 +59,8 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Crashes(args) => crashes::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
+        Benchmark::Soak(args) => soak::run(&args),
+        Benchmark::Inspect(args) => inspect::run(&args),
         Benchmark::Crc(args) => crc::run(&args),
         Benchmark::Pglz(args) => pglz::run(&args),
     }

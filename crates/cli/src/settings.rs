@@ -164,26 +164,39 @@ impl Settings {
     }
 
     pub fn options(&self) -> Result<Options> {
-        self.options_with_at_most(usize::MAX)
+        let (location, credential, compression) = (self.location()?, self.credential()?, self.compression());
+        let store = self.file.storage.clone().relative_to(&self.beside_file(Path::new("")));
+        Ok(Options { location, store, credential, compression, jobs: self.jobs() })
     }
 
     /// For work that runs on the primary all day, and should leave a large host most of its cores.
     pub fn archiver_options(&self) -> Result<Options> {
-        let mut options = self.options_with_at_most(8)?;
+        let mut options = Options { jobs: self.jobs_by_default_at_most(8), ..self.options()? };
         // PostgreSQL tries again by itself, three times before it lets a shutdown finish.
         options.store.retry_seconds.get_or_insert(5.0);
         Ok(options)
     }
 
-    fn options_with_at_most(&self, default_jobs: usize) -> Result<Options> {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(default_jobs);
-        Ok(Options {
-            location: self.location()?,
-            store: self.file.storage.clone().relative_to(&self.beside_file(Path::new(""))),
-            credential: self.credential()?,
-            compression: self.compression(),
-            jobs: self.flags.jobs.or(self.file.jobs).map_or_else(cores, |jobs| jobs.get().min(1024)),
-        })
+    pub fn jobs(&self) -> usize {
+        self.jobs_by_default_at_most(usize::MAX)
+    }
+
+    fn jobs_by_default_at_most(&self, most: usize) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from).min(most);
+        self.flags.jobs.or(self.file.jobs).map_or_else(cores, |jobs| jobs.get().min(1024))
+    }
+
+    /// The flags that make another command, typed in the same directory, mean the same repository and cluster.
+    pub fn given_flags(&self) -> Vec<String> {
+        let Flags { repo, config, cluster, key_file, .. } = &self.flags;
+        let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        let flags = [
+            ("--repo", repo.clone()),
+            ("--config", path(config)),
+            ("--cluster", cluster.map(|id| id.to_string())),
+            ("--key-file", path(key_file)),
+        ];
+        flags.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])).flatten().collect()
     }
 
     pub fn compression(&self) -> Compression {

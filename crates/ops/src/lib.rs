@@ -11,6 +11,7 @@ pub mod backup;
 pub mod check;
 pub mod drill;
 pub mod fetch;
+pub mod inspect;
 pub mod merge;
 pub mod notes;
 pub mod receive;

@@ -132,6 +132,13 @@ impl Route {
         }
     }
 
+    /// Downloads a segment, whether it is whole or not.
+    pub fn open(&self, number: u64) -> pgreel_repo::Result<Arc<StoredFile>> {
+        self.unfinished(number)
+            .cloned()
+            .map_or_else(|| self.cluster.open_segment(self.segment(number)).map(Arc::new), Ok)
+    }
+
     pub fn summary(&self, number: u64) -> pgreel_repo::Result<Option<Summary>> {
         match self.unfinished(number) {
             Some(file) => file.summarize(self.segment(number)).map(Some),
@@ -222,14 +229,13 @@ impl Route {
     ) -> R {
         let per_segment = self.cluster.segment_size().bytes().div_ceil(FRAME_SIZE) as usize;
         let items = numbers.flat_map(|number| {
-            let opened =
-                Arc::new(self.unfinished(number).cloned().map_or_else(OnceLock::new, OnceLock::from));
+            let opened = Arc::new(OnceLock::new());
             (0..per_segment).map(move |frame| (number, frame, opened.clone()))
         });
         let spare = Arc::new(Mutex::new(Vec::new()));
         let decode = |(number, frame, opened): (u64, usize, Arc<OnceLock<Arc<StoredFile>>>)| {
             if opened.get().is_none() {
-                let _ = opened.set(Arc::new(self.cluster.open_segment(self.segment(number))?));
+                let _ = opened.set(self.open(number)?);
             }
             let mut pages = Pages { bytes: lock(&spare).pop().unwrap_or_default(), spare: spare.clone() };
             opened.wait().read_frame(frame, &mut pages.bytes).map(|()| pages)

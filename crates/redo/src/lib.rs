@@ -93,3 +93,8 @@ pub fn replay(
         Err(RedoError::Plan(format!("the WAL ends before the checkpoint at {}", options.checkpoint)))
     })
 }
+
+/// Makes `page` the page of which a record has this image, and says whether the image could be decompressed.
+pub fn restore_image(image: &pgreel_wal::Image, page: &mut pgreel_datadir::page::Page) -> bool {
+    page::image::restore(image, page).is_ok()
+}

@@ -75,6 +75,26 @@ impl fmt::Display for Timeline {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Xid(pub u32);
 
+impl Xid {
+    /// Whether this transaction began before the other, given that they are less than 2³¹ apart.
+    #[inline]
+    pub fn precedes(self, other: Xid) -> bool {
+        self.0.wrapping_sub(other.0).cast_signed() < 0
+    }
+
+    /// The one that began first.
+    #[inline]
+    pub fn older(self, other: Xid) -> Xid {
+        if self.precedes(other) { self } else { other }
+    }
+
+    /// The one that began last.
+    #[inline]
+    pub fn newer(self, other: Xid) -> Xid {
+        if self.precedes(other) { other } else { self }
+    }
+}
+
 impl fmt::Display for Xid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

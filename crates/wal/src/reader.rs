@@ -89,6 +89,8 @@ pub struct Continuation {
     pub bytes: Vec<u8>,
     /// How much the first page announced.
     pub len: usize,
+    /// Where the record ends, unless it goes on past the segment.
+    pub end: Lsn,
     /// A crash cut the record short, and later WAL took the place of its rest.
     pub abandoned: bool,
 }
@@ -186,7 +188,11 @@ impl Reader {
         let continues = header.flags.get() & PageHeader::CONTINUES != 0;
         let remaining = if continues { header.remaining.get() as usize } else { 0 };
         if fresh && continues {
-            self.lead = Some(Continuation { bytes: Vec::new(), len: remaining, abandoned: false });
+            let len = remaining.next_multiple_of(ALIGNMENT);
+            let further_pages = len.saturating_sub(body.len()).div_ceil(PAGE_SIZE - PageHeader::LEN);
+            let end =
+                Lsn(self.next_page + (LongPageHeader::LEN + len + further_pages * PageHeader::LEN) as u64);
+            self.lead = Some(Continuation { bytes: Vec::new(), len: remaining, end, abandoned: false });
         }
         let mut lead = self.lead.as_mut().filter(|lead| lead.bytes.len() < lead.len && !lead.abandoned);
         if header.flags.get() & PageHeader::OVERWRITES != 0 {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crate::cargo;
 
 /// The benchmarks that drive the `pgreel` binary. The others are spared its long build.
-const END_TO_END: [&str; 5] = ["archive", "backup", "crashes", "receive", "restore"];
+const END_TO_END: &[&str] = &["archive", "backup", "crashes", "inspect", "receive", "restore", "soak"];
 
 pub fn run(args: &[&str]) -> Result<()> {
     let mut bench = Command::new(cargo::build("pgreel-bench", "release")?);

@@ -35,7 +35,6 @@ pub fn run() -> Result<()> {
     shell.run("pgreel backup")?;
     shell.sql(INSERT)?;
     let rows = shell.sql(SUMMARY)?;
-    let moment = shell.sql("select now()")?;
 
     heading("The accident.");
     shell.sql("drop table orders")?;
@@ -43,8 +42,9 @@ pub fn run() -> Result<()> {
     shell.run("pgreel status")?;
     primary.stop();
 
-    heading("Restore to the moment before it.");
-    shell.run(&format!("pgreel restore restored --time '{moment}'"))?;
+    heading("Ask the archive when it happened, and run the command that it ends with.");
+    let events = shell.run("pgreel wal events --table orders")?;
+    shell.run(events.lines().last().unwrap_or_default().trim())?;
     let _restored = Daemon(&dir.path().join("restored/postmaster.pid"));
     let options = format!("-k {} -c listen_addresses=", primary.dir().display());
     shell.run(&format!("pg_ctl start -D restored -l restored.log -o '{options}'"))?;

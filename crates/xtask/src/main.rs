@@ -2,6 +2,7 @@
 
 mod bench;
 mod cargo;
+mod deb;
 mod demo;
 mod fuzz;
 mod test;
@@ -17,6 +18,8 @@ Usage: cargo xtask TASK [ARGS]
   bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
   oracle [ARGS]         Replay workloads natively and with PostgreSQL, and compare
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
+  soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
+  deb                   Build the Debian package
   corpus NAME...        Record workloads for the benchmarks ahead of time
   fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
 
@@ -32,9 +35,10 @@ fn main() -> ExitCode {
     let result = match args[..] {
         ["demo"] => demo::run(),
         ["test", ref rest @ ..] => test::run(rest),
+        ["deb"] => deb::build().map(|package| println!("{}", package.display())),
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
-        ["oracle" | "crashes" | "corpus", ..] => bench::run(&args),
+        ["oracle" | "crashes" | "corpus" | "soak", ..] => bench::run(&args),
         ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

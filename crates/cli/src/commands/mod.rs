@@ -5,6 +5,7 @@ mod check;
 mod drill;
 mod fetch;
 mod init;
+mod inspect;
 mod keys;
 mod merge;
 mod module;
@@ -67,6 +68,9 @@ enum Command {
     Key(keys::Key),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a directory
+    #[command(hide = true)]
+    Man { directory: std::path::PathBuf },
 }
 
 #[derive(Subcommand)]
@@ -77,6 +81,12 @@ enum Wal {
     ///
     /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any failure, which stops recovery.
     Fetch(fetch::Args),
+    /// List drops, truncations and mass changes, and how to recover to just before one
+    Events(inspect::events::Args),
+    /// Show where the WAL volume goes
+    Stats(inspect::stats::Args),
+    /// Print records, one a line
+    Dump(inspect::dump::Args),
     /// Compress one file with the WAL codec, without a repository
     Pack(pack::Args),
     /// Undo `wal pack`
@@ -116,12 +126,19 @@ impl Cli {
             Command::Receive(args) => receive::run(settings, args)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
+            Command::Wal(Wal::Events(args)) => inspect::events::run(settings, args)?,
+            Command::Wal(Wal::Stats(args)) => inspect::stats::run(settings, &args)?,
+            Command::Wal(Wal::Dump(args)) => inspect::dump::run(settings, args)?,
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
             Command::Wal(Wal::Worker) => {}
             Command::Module(command) => module::run(settings, command)?,
             Command::Passphrase(command) => keys::passphrase(settings, &command)?,
             Command::Key(command) => keys::key(settings, &command)?,
+            Command::Man { directory } => {
+                std::fs::create_dir_all(&directory)?;
+                clap_mangen::generate_to(Cli::command(), directory)?;
+            }
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "pgreel", &mut script);

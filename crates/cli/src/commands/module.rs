@@ -23,14 +23,22 @@ pub enum Command {
         /// Where to write it [default: the library directory of the server, or else of pg_config]
         #[arg(value_name = "DIR")]
         directory: Option<PathBuf>,
+        /// The pgreel that the module starts [default: this one]
+        #[arg(long, value_name = "PATH")]
+        executable: Option<PathBuf>,
     },
 }
 
-pub fn run(settings: &Settings, Command::Install { directory }: Command) -> Result<()> {
+pub fn run(settings: &Settings, Command::Install { directory, executable: program }: Command) -> Result<()> {
     let own_choice = directory.is_some();
     let directory = std::path::absolute(directory.map_or_else(|| library_directory(settings), Ok)?)?;
     let path = directory.join("pgreel.so");
-    write(&directory, &path, &module_for(&executable()?)?).map_err(|error| {
+    write(
+        &directory,
+        &path,
+        &module_for(&program.map_or_else(executable, |path| Ok(std::path::absolute(path)?))?)?,
+    )
+    .map_err(|error| {
         let hint = if error.kind() == std::io::ErrorKind::PermissionDenied {
             "\n  hint: run this with sudo, or name a directory of your own."
         } else {

@@ -4,6 +4,8 @@ mod archiver;
 mod backups;
 mod crafted;
 mod fetching;
+mod guide;
+mod inspecting;
 mod merging;
 mod native;
 mod pushing;

@@ -23,7 +23,7 @@ pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     redo.main::<()>().map(drop)
 }
 
-pub(super) fn restore(image: &Image, page: &mut [u8; PAGE_SIZE]) -> Result<(), PageError> {
+pub(crate) fn restore(image: &Image, page: &mut [u8; PAGE_SIZE]) -> Result<(), PageError> {
     let hole = image.hole.clone();
     page.get_mut(hole.clone()).ok_or(PageError::Image)?;
     let len = PAGE_SIZE - hole.len();

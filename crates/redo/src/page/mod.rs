@@ -15,7 +15,7 @@ mod gin;
 mod gist;
 mod hash;
 mod heap;
-mod image;
+pub(crate) mod image;
 mod pass;
 mod reader;
 mod sequence;

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use listing::{ArchivedFile, ArchivedSegment};
 pub use read::StoredFile;
 pub use seam::{Seam, Seams};
-pub use summary::{Damage, Event, Facts, Happening, Outcomes, Summarizer, Summary};
+pub use summary::{Damage, Event, Facts, Happening, NOTABLE_CHANGES, Outcomes, Summarizer, Summary};
 pub use tail::{ListedTail, Tail, TailWriter};
 pub use unfinished::Unfinished;
 pub use write::{PreparedFile, Stored};

@@ -1,8 +1,8 @@
 //! Checks that consecutive segments fit together, and recovers the records that their edges cut, from summaries alone.
 
-use pgreel_wal::layout::{ALIGNMENT, LongPageHeader, PageHeader, RecordHeader};
+use pgreel_wal::layout::RecordHeader;
 use pgreel_wal::typed::xlog;
-use pgreel_wal::{Crc32c, Lsn, PAGE_SIZE, Problem, ReadError, Record, Rmgr};
+use pgreel_wal::{Crc32c, Lsn, Problem, ReadError, Record, Rmgr};
 use zerocopy::FromBytes;
 
 use super::summary::Fragment;
@@ -78,14 +78,11 @@ impl Seams {
                     behind.open = Some((lsn, pieces));
                     return Ok(None);
                 }
-                let whole = self.assemble(lsn, end_of_lead(start, lead.remaining), &pieces, behind.last);
+                let whole = self.assemble(lsn, lead.end, &pieces, behind.last);
                 let whole = whole.map_err(|problem| ReadError { lsn, problem })?;
                 let switched = whole.facts.kinds().eq([(Rmgr::XLOG, xlog::SWITCH)]);
                 if !switched && lead.fragment.len() < RecordHeader::LEN as u64 && summary.is_blank() {
-                    return Err(ReadError {
-                        lsn: end_of_lead(start, lead.remaining),
-                        problem: Problem::Unwritten,
-                    });
+                    return Err(ReadError { lsn: lead.end, problem: Problem::Unwritten });
                 }
                 (behind.last, seam) = (Some(lsn), Some(whole));
             }
@@ -155,12 +152,4 @@ impl Summary {
     fn is_blank(&self) -> bool {
         self.first.is_none() && self.cut.is_none() && self.damage.is_none()
     }
-}
-
-/// Where a record ends of which `len` bytes lie at the beginning of the segment at `start`.
-fn end_of_lead(start: Lsn, len: u32) -> Lsn {
-    let len = (len as usize).next_multiple_of(ALIGNMENT);
-    let further_pages =
-        len.saturating_sub(PAGE_SIZE - LongPageHeader::LEN).div_ceil(PAGE_SIZE - PageHeader::LEN);
-    Lsn(start.0 + (LongPageHeader::LEN + len + further_pages * PageHeader::LEN) as u64)
 }

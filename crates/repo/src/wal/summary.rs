@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use pgreel_wal::typed::database::{self, Database};
 use pgreel_wal::typed::tablespace::{self, Tablespace};
-use pgreel_wal::typed::xact;
 use pgreel_wal::typed::xlog::{self, Xlog};
+use pgreel_wal::typed::{heap, xact};
 use pgreel_wal::{
     Lsn, Major, Malformed, Problem, ReadError, Reader, Record, Rmgr, Timeline, Timestamp, Xid, crc32c,
 };
@@ -14,6 +14,11 @@ use serde::{Deserialize, Serialize};
 use crate::{Identity, Note};
 
 pub(super) const VERSION: u32 = 1;
+
+/// A transaction that deletes or updates this many rows within one segment is notable.
+pub const NOTABLE_CHANGES: u8 = 50;
+/// Transactions whose ids are a multiple of this apart share a counter, which at worst makes one notable in vain.
+const COUNTERS: usize = 1 << 14;
 
 /// So much of a record that a segment's edge cuts is kept as it is, which is all of nearly every commit.
 const KEPT_OF_FRAGMENT: usize = 160;
@@ -41,6 +46,8 @@ pub(super) struct Lead {
     pub fragment: Fragment,
     /// How much of the record was still to come when this segment began.
     pub remaining: u32,
+    /// Where the record ends, if that is in this segment.
+    pub end: Lsn,
     pub abandoned: bool,
 }
 
@@ -90,18 +97,19 @@ pub struct Facts {
     kinds: Vec<u16>,
     pub outcomes: Option<Outcomes>,
     pub events: Vec<Event>,
+    /// The transaction that began last, of those that wrote any of the records.
+    pub newest_xid: Option<Xid>,
+    /// The oldest and the newest transaction that an operator may look for: one that commits a change to the catalogs, or
+    /// that deletes or updates many rows.
+    pub notable: Option<(Xid, Xid)>,
 }
 
 /// Bounds on the commits and aborts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcomes {
     pub times: RangeInclusive<Timestamp>,
-    /// In numeric order, so a wraparound only makes the range wide.
+    /// With subtransactions. In numeric order, so a wraparound only makes the range wide.
     pub xids: RangeInclusive<Xid>,
-    /// How many commits removed relation files.
-    pub drops: u32,
-    /// How many commits changed catalogs.
-    pub catalog_changes: u32,
 }
 
 /// A rare record, which the summary lists singly.
@@ -153,6 +161,9 @@ impl Facts {
     #[inline]
     pub fn add(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
         self.add_kind(record.rmgr(), record.kind());
+        if record.xid() != Xid(0) {
+            self.newest_xid = Some(self.newest_xid.map_or(record.xid(), |newest| newest.newer(record.xid())));
+        }
         if Facts::reads(record.rmgr()) {
             self.add_content(record, major)?;
         }
@@ -194,19 +205,24 @@ impl Facts {
         times.chain(self.outcomes.as_ref().map(|outcomes| *outcomes.times.end())).max()
     }
 
+    fn take_note(&mut self, xid: Xid) {
+        self.notable =
+            Some(self.notable.map_or((xid, xid), |(oldest, newest)| (oldest.older(xid), newest.newer(xid))));
+    }
+
     fn add_content(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
         if let Some(outcome) = xact::parse(record, major)? {
             let (time, xid) = (outcome.time, outcome.xid);
-            let all = self.outcomes.get_or_insert(Outcomes {
-                times: time..=time,
-                xids: xid..=xid,
-                drops: 0,
-                catalog_changes: 0,
-            });
+            let all = self.outcomes.get_or_insert(Outcomes { times: time..=time, xids: xid..=xid });
             all.times = time.min(*all.times.start())..=time.max(*all.times.end());
-            all.xids = xid.min(*all.xids.start())..=xid.max(*all.xids.end());
-            all.drops += u32::from(outcome.committed && outcome.dropped().len() != 0);
-            all.catalog_changes += u32::from(outcome.committed && outcome.invalidates);
+            for xid in outcome.subtransactions().chain([xid]) {
+                all.xids = xid.min(*all.xids.start())..=xid.max(*all.xids.end());
+            }
+            // A loop that catches errors changes each row in a subtransaction of its own.
+            let is_large = outcome.subtransactions().len() >= NOTABLE_CHANGES.into();
+            if outcome.committed && (outcome.invalidates || outcome.dropped().len() != 0 || is_large) {
+                self.take_note(xid);
+            }
         } else if let Some(what) = Happening::of(record)? {
             self.events.push(Event { lsn: record.lsn(), end: record.end(), what });
         }
@@ -253,12 +269,20 @@ pub struct Summarizer {
     start: Lsn,
     reader: Reader,
     summary: Summary,
+    /// Rows deleted and updated, by transaction.
+    changes: Box<[u8; COUNTERS]>,
 }
 
 impl Summarizer {
     /// For the segment of this cluster that begins at `start`.
     pub fn new(identity: Identity, start: Lsn) -> Summarizer {
-        Summarizer { identity, start, reader: Reader::new(), summary: Summary::default() }
+        Summarizer {
+            identity,
+            start,
+            reader: Reader::new(),
+            summary: Summary::default(),
+            changes: Box::new([0; COUNTERS]),
+        }
     }
 
     /// Takes in the next whole pages.
@@ -283,6 +307,13 @@ impl Summarizer {
                 Ok(None) => return Ok(()),
                 Ok(Some(record)) => {
                     self.summary.first.get_or_insert((record.lsn(), record.prev()));
+                    if heap::changes_row(&record).is_some() {
+                        let count = &mut self.changes[record.xid().0 as usize % COUNTERS];
+                        *count = count.saturating_add(1);
+                        if *count >= NOTABLE_CHANGES {
+                            self.summary.facts.take_note(record.xid());
+                        }
+                    }
                     if let Err(malformed) = self.summary.facts.add(&record, self.identity.major) {
                         break ReadError { lsn: record.lsn(), problem: Problem::Malformed(malformed) };
                     }
@@ -303,6 +334,7 @@ impl Summarizer {
         self.summary.lead = self.reader.continuation().map(|lead| Lead {
             fragment: Fragment::of(&lead.bytes),
             remaining: lead.len as u32,
+            end: lead.end,
             abandoned: lead.abandoned,
         });
         if self.summary.damage.is_none() {

@@ -1,9 +1,10 @@
 //! The main data of records that are not about pages, decoded into the same types for every major.
 //!
-//! Each module has the constants that [`Record::kind`](crate::Record::kind) is compared with, and a `parse`
+//! Each module has the constants that [`Record::kind`](crate::Record::kind) is compared with. Most have a `parse`
 //! that gives nothing for a record of another resource manager or of a kind it does not decode.
 
 pub mod database;
+pub mod heap;
 pub mod storage;
 pub mod tablespace;
 pub mod xact;

@@ -1,0 +1,224 @@
+//! The leading columns of the four catalogs that hold names, and the heap records that change their rows.
+
+use pgreel_datadir::page::{self, HEADER_SIZE, Page};
+use pgreel_wal::typed::heap::{DELETE, HOT_UPDATE, IN_PLACE, INSERT, KIND_MASK, UPDATE};
+use pgreel_wal::{Block, Record, Rmgr, Xid};
+use zerocopy::little_endian::{I32, U16, U32};
+use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Catalog {
+    Class = 1259,
+    Namespace = 2615,
+    Database = 1262,
+    Tablespace = 1213,
+}
+
+impl Catalog {
+    pub const ALL: [Catalog; 4] =
+        [Catalog::Class, Catalog::Namespace, Catalog::Database, Catalog::Tablespace];
+
+    /// Also the number of its file, until it is rewritten.
+    pub fn oid(self) -> u32 {
+        self as u32
+    }
+
+    pub fn is_shared(self) -> bool {
+        matches!(self, Catalog::Database | Catalog::Tablespace)
+    }
+}
+
+/// How a row of each of the four begins.
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Named {
+    oid: U32,
+    name: [u8; 64],
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub struct Class {
+    named: Named,
+    pub namespace: U32,
+    types_owner_and_method: [U32; 4],
+    pub file: U32,
+    pub tablespace: U32,
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Database {
+    named: Named,
+    owner_encoding_and_flags: [U32; 3],
+    connection_limit: I32,
+}
+
+/// The columns of a row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Row(pub Box<[u8]>);
+
+impl Row {
+    fn part<T: FromBytes + KnownLayout + Immutable>(&self) -> Option<&T> {
+        T::ref_from_prefix(&self.0).ok().map(|(part, _)| part)
+    }
+
+    pub fn oid(&self) -> u32 {
+        self.part::<Named>().map_or(0, |named| named.oid.get())
+    }
+
+    pub fn name(&self) -> Option<String> {
+        Some(
+            String::from_utf8_lossy(self.part::<Named>()?.name.split(|&byte| byte == 0).next()?).into_owned(),
+        )
+    }
+
+    pub fn class(&self) -> Option<&Class> {
+        self.part()
+    }
+
+    /// Whether this row of `pg_class` is a table, a partitioned table or a materialized view, and not a temporary one.
+    pub fn is_table(&self, major: pgreel_wal::Major) -> bool {
+        // Counters and the TOAST table come first, one more of them from 18 on, and then two flags.
+        let persistence = size_of::<Class>() + if major >= pgreel_wal::Major::V18 { 20 } else { 16 } + 2;
+        matches!(self.0.get(persistence..persistence + 2), Some([b'p' | b'u', b'r' | b'p' | b'm']))
+    }
+
+    /// `DROP DATABASE` begins by marking the row so, and no rollback undoes that.
+    pub fn is_invalid_database(&self) -> bool {
+        self.part::<Database>().is_some_and(|row| row.connection_limit == -2)
+    }
+}
+
+/// What a page alone says about a version of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Live,
+    /// A transaction with an unknown outcome has deleted or replaced it.
+    Doubtful,
+    Dead,
+    /// Written by a transaction that is being followed, and has not committed.
+    Pending,
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct TupleHeader {
+    xmin: U32,
+    xmax: U32,
+    command_and_successor: [u8; 10],
+    logged: LoggedHeader,
+}
+
+/// The part of a tuple's header that a record carries.
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct LoggedHeader {
+    columns: U16,
+    flags: U16,
+    data_offset: u8,
+}
+
+const XMAX_LOCK_ONLY: u16 = 0x0080;
+const XMIN_COMMITTED: u16 = 0x0100;
+const XMIN_ABORTED: u16 = 0x0200;
+const XMAX_COMMITTED: u16 = 0x0400;
+const XMAX_ABORTED: u16 = 0x0800;
+
+/// Each tuple of a heap page, with its item number and the transaction that wrote it.
+pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+    let pointers = page.get(HEADER_SIZE..page::header(page).lower.get().into()).unwrap_or_default();
+    (1..).zip(pointers.as_chunks().0).filter_map(|(item, &pointer)| {
+        let pointer = u32::from_le_bytes(pointer) as usize;
+        let (offset, is_normal, len) = (pointer & 0x7FFF, pointer >> 15 & 3 == 1, pointer >> 17);
+        let tuple = page.get(offset..offset + len).filter(|_| is_normal)?;
+        let (header, _) = TupleHeader::ref_from_prefix(tuple).ok()?;
+        let flags = header.logged.flags.get();
+        let state = match flags {
+            _ if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
+            _ if header.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
+            _ if flags & XMAX_COMMITTED != 0 => State::Dead,
+            _ => State::Doubtful,
+        };
+        Some((
+            item,
+            Xid(header.xmin.get()),
+            state,
+            Row(tuple.get(header.logged.data_offset.into()..)?.into()),
+        ))
+    })
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Removal {
+    xmax: U32,
+    item: U16,
+    lock_bits: u8,
+    flags: u8,
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Update {
+    old: Removal,
+    new_xmax: U32,
+    new_item: U16,
+}
+
+const SHARES_PREFIX: u8 = 1 << 5;
+const SHARES_SUFFIX: u8 = 1 << 6;
+
+/// A page's number, and an item on it.
+pub type Place = (u32, u16);
+
+/// What a heap record does to rows.
+pub struct Change<'a> {
+    pub old: Option<Place>,
+    pub new: Option<Place>,
+    pub is_in_place: bool,
+    /// Empty if the record has an image of the page instead.
+    data: &'a [u8],
+    shares: u8,
+}
+
+impl<'a> Change<'a> {
+    pub fn of(record: &Record<'a>) -> Option<Change<'a>> {
+        let Block { number, data, .. } = record.block(0).filter(|_| record.rmgr() == Rmgr::HEAP)?;
+        let main = record.main_data();
+        let first_item = || Some((number, U16::ref_from_prefix(main).ok()?.0.get()));
+        let (old, new, shares) = match record.kind() & KIND_MASK {
+            INSERT => (None, Some(first_item()?), 0),
+            IN_PLACE => (Some(first_item()?), None, 0),
+            DELETE => (Some((number, Removal::ref_from_prefix(main).ok()?.0.item.get())), None, 0),
+            UPDATE | HOT_UPDATE => {
+                let (update, _) = Update::ref_from_prefix(main).ok()?;
+                let old_page = record.block(1).map_or(number, |block| block.number);
+                (
+                    Some((old_page, update.old.item.get())),
+                    Some((number, update.new_item.get())),
+                    update.old.flags,
+                )
+            }
+            _ => return None,
+        };
+        Some(Change { old, new, is_in_place: record.kind() & KIND_MASK == IN_PLACE, data, shares })
+    }
+
+    /// The row that the record writes, unless it has an image instead or builds on an old row that is unknown.
+    pub fn row(&self, old: Option<&Row>) -> Option<Row> {
+        if self.is_in_place {
+            return (!self.data.is_empty()).then(|| Row(self.data.into()));
+        }
+        let mut data = self.data;
+        let mut shared = |flag: u8| match self.shares & flag {
+            0 => Some(0),
+            _ => Some(usize::from(U16::ref_from_bytes(data.split_off(..2)?).ok()?.get())),
+        };
+        let (prefix, suffix) = (shared(SHARES_PREFIX)?, shared(SHARES_SUFFIX)?);
+        let (header, rest) = LoggedHeader::ref_from_prefix(data).ok()?;
+        let middle = rest.get(usize::from(header.data_offset).checked_sub(size_of::<TupleHeader>())?..)?;
+        let old = old.map_or(&[][..], |row| &row.0);
+        Some(Row([old.get(..prefix)?, middle, &old[old.len().checked_sub(suffix)?..]].concat().into()))
+    }
+}
