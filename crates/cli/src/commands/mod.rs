@@ -98,7 +98,7 @@ enum Wal {
 
 #[derive(clap::Args)]
 struct Memory {
-    /// Memory for native replay
+    /// The most memory for native replay
     #[arg(long, default_value = "1GB", value_name = "SIZE", value_parser = crate::input::size, env = "PGREEL_MEMORY")]
     memory: u64,
 }

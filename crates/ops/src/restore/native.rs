@@ -115,6 +115,8 @@ pub(crate) fn replay(
     let label = BackupLabel::parse(&base.label).map_err(|error| RedoError::Plan(error.to_string()))?;
     let numbers = route.numbers(label.start..checkpoint.end);
     progress.begin("replaying", numbers.clone().count() as u64 * route.cluster.segment_size().bytes());
+    // Larger batches pay by rewriting fewer pages. Where there are few pages, they only delay the workers' start.
+    let worthwhile = (base.manifest.info.bytes / 4).max(160 << 20);
     let options = pgreel_redo::Options {
         control: base.control.clone(),
         label,
@@ -122,7 +124,7 @@ pub(crate) fn replay(
         redo: checkpoint.redo,
         checkpoint: checkpoint.lsn,
         jobs: route.cluster.repository().jobs(),
-        memory: memory.try_into().unwrap_or(usize::MAX),
+        memory: memory.min(worthwhile).try_into().unwrap_or(usize::MAX),
     };
     route.frames(numbers, |frames| {
         let frames = frames.map(|frame| {
