@@ -21,21 +21,22 @@ pub fn command() -> Command {
 
 /// The `pgreel` to show or to measure: the one in `PGREEL_TEST_BINARY`, else a build of this checkout.
 pub fn pgreel(profile: &str) -> Result<PathBuf> {
-    std::env::var_os("PGREEL_TEST_BINARY").map_or_else(|| build("pgreel", profile), |path| Ok(path.into()))
+    let build = || build(["pgreel"], profile).map(|[binary]| binary);
+    std::env::var_os("PGREEL_TEST_BINARY").map_or_else(build, |path| Ok(path.into()))
 }
 
-/// Builds the binary of a package of the same name, and returns where it is.
-pub fn build(package: &str, profile: &str) -> Result<PathBuf> {
+/// Builds the binaries of the packages of the same names, and returns where they are.
+pub fn build<const N: usize>(packages: [&str; N], profile: &str) -> Result<[PathBuf; N]> {
     let output = command()
         .args(["build", "--message-format=json-render-diagnostics", "--profile", profile])
-        .args(["--package", package, "--bin", package])
+        .args(packages.iter().flat_map(|package| ["--package", package, "--bin", package]))
         .stderr(Stdio::inherit())
         .output()
         .context("cannot run cargo")?;
-    ensure!(output.status.success(), "cannot build {package}");
-    serde_json::Deserializer::from_slice(&output.stdout)
-        .into_iter::<serde_json::Value>()
-        .map_while(Result::ok)
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .with_context(|| format!("cargo built no executable for {package}"))
+    ensure!(output.status.success(), "cannot build {}", packages.join(" and "));
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let built =
+        messages.map_while(Result::ok).find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    let built = built.context("cargo built no executable")?;
+    Ok(packages.map(|package| built.with_file_name(package)))
 }
