@@ -48,29 +48,20 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     session.batch("select pg_switch_wal()")?;
 
     let (cluster, segment) = loop {
-        // The archiver registers the first cluster itself.
-        if let Some(cluster) = repository.cluster(identity.system_id)?
-            && let segment = cluster.segment(name)?
-            && cluster.summary(segment)?.is_some()
-        {
-            break (cluster, segment);
+        // A receiver may bring the segment too, so the archiver's own word comes first.
+        let sql = "select last_archived_wal >= $1 and length(last_archived_wal) = 24 or left(last_archived_wal, 24) > $1 from pg_stat_archiver";
+        if session.query_value(sql, &[&name.to_string()])?.as_deref() == Some("t") {
+            if let Some(cluster) = repository.cluster(identity.system_id)?
+                && let segment = cluster.segment(name)?
+                && cluster.summary(segment)?.is_some()
+            {
+                break (cluster, segment);
+            }
+            bail!(
+                "the server archived {name}, but not to {}\n  hint: `pgreel setup --replace` points it there.",
+                repository.location()
+            );
         }
-        let done = session.query_value(
-            "select last_archived_wal >= $1 and last_archived_wal !~ 'history' from pg_stat_archiver",
-            &[&name.to_string()],
-        )?;
-        let elsewhere = done.as_deref() == Some("t")
-            && repository.cluster(identity.system_id)?.is_none_or(|cluster| {
-                cluster
-                    .segment(name)
-                    .and_then(|segment| cluster.summary(segment))
-                    .is_ok_and(|summary| summary.is_none())
-            });
-        ensure!(
-            !elsewhere,
-            "the server archived {name}, but not to {}\n  hint: `pgreel setup --replace` points it there.",
-            repository.location()
-        );
         // PostgreSQL tries three times before it rests for a minute.
         if failures(session)? >= failed_before + 3 {
             bail!(
@@ -99,11 +90,10 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     }
     let is_marker =
         |what: &Happening| matches!(what, Happening::RestorePoint { name, .. } if name == marker.as_bytes());
-    let mut found = summary.facts.events.iter().any(|event| is_marker(&event.what));
-    if !found {
-        // The record may have begun in the segment before.
-        let route = crate::Route::new(&cluster, segment.timeline)?;
-        route.walk(segment.number.saturating_sub(1)..=segment.number, |stretch| {
+    // The record may have begun in the segment before, which need not be archived.
+    let (route, mut found) = (crate::Route::new(&cluster, segment.timeline)?, false);
+    for first in [segment.number, segment.number.saturating_sub(1)] {
+        route.walk(first..=segment.number, |stretch| {
             found |= stretch.facts.events.iter().any(|event| is_marker(&event.what));
             Ok(std::ops::ControlFlow::<()>::Continue(()))
         })?;

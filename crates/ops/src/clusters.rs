@@ -10,10 +10,18 @@ pub fn choose_cluster(repository: &Repository, wanted: Option<SystemId>) -> Resu
         Some(id) => repository.cluster(id)?.with_context(|| {
             format!("{location} holds no cluster {id}\n  hint: `pgreel status` lists its clusters.")
         }),
-        None => repository.clusters()?.pop().with_context(|| {
-            format!(
-                "nothing has been stored in {location} yet\n  hint: run `pgreel setup`, then `pgreel backup`."
-            )
-        }),
+        None => {
+            let mut clusters = repository.clusters()?;
+            let last = clusters.pop().with_context(|| {
+                format!("nothing has been stored in {location} yet\n  hint: run `pgreel setup`, then `pgreel backup`.")
+            })?;
+            if !clusters.is_empty() {
+                let id = last.identity().system_id;
+                tracing::info!(
+                    "using cluster {id}, the newest in this repository; --cluster chooses another"
+                );
+            }
+            Ok(last)
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The WAL that leads to one timeline, read as summaries, as pages or as records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Deref, Range, RangeInclusive};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -19,6 +19,8 @@ pub struct Route {
     pub history: History,
     /// The segments of which only a tail or a `.partial` file is stored, by number.
     unfinished: BTreeMap<u64, Part>,
+    /// The segments whose stored copy turned out unreadable.
+    rotten: BTreeSet<u64>,
     /// As `find_end` gave it.
     last: u64,
 }
@@ -58,7 +60,13 @@ impl Route {
                 timeline.0
             )
         })?;
-        Ok(Route { cluster: cluster.clone(), history, unfinished: BTreeMap::new(), last: 0 })
+        Ok(Route {
+            cluster: cluster.clone(),
+            history,
+            unfinished: BTreeMap::new(),
+            rotten: BTreeSet::new(),
+            last: 0,
+        })
     }
 
     pub fn segment(&self, number: u64) -> Segment {
@@ -139,8 +147,24 @@ impl Route {
             .map_or_else(|| self.cluster.open_segment(self.segment(number)).map(Arc::new), Ok)
     }
 
+    /// Reads these segments back, and says whether any is damaged that was not known to be. Walks then end at it.
+    pub fn find_rot(&mut self, numbers: RangeInclusive<u64>) -> Result<bool> {
+        let check = |number| match self.open(number).and_then(|file| file.check()) {
+            Err(error) if error.is_loss() => Ok(Some(number)),
+            other => other.map(|()| None),
+        };
+        let (found, known) =
+            (parallel::map(numbers, self.cluster.repository().transfers(), check)?, self.rotten.len());
+        self.rotten.extend(found.into_iter().flatten());
+        Ok(self.rotten.len() > known)
+    }
+
     pub fn summary(&self, number: u64) -> pgreel_repo::Result<Option<Summary>> {
         match self.unfinished(number) {
+            _ if self.rotten.contains(&number) => {
+                let key = self.cluster.name_of(self.segment(number)).to_string();
+                Err(pgreel_repo::Error::Damaged { key, reason: "it could not be read back".into() })
+            }
             Some(file) => file.summarize(self.segment(number)).map(Some),
             None => self.cluster.summary(self.segment(number)),
         }

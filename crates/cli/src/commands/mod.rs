@@ -68,6 +68,9 @@ enum Command {
     Key(keys::Key),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
+    /// The recovery_end_command of a restored server
+    #[command(hide = true)]
+    ForgetRecovery,
     /// Write the manual pages into a directory
     #[command(hide = true)]
     Man { directory: std::path::PathBuf },
@@ -135,6 +138,7 @@ impl Cli {
             Command::Module(command) => module::run(settings, command)?,
             Command::Passphrase(command) => keys::passphrase(settings, &command)?,
             Command::Key(command) => keys::key(settings, &command)?,
+            Command::ForgetRecovery => pgreel_ops::restore::forget_recovery(".".as_ref())?,
             Command::Man { directory } => {
                 std::fs::create_dir_all(&directory)?;
                 clap_mangen::generate_to(Cli::command(), directory)?;

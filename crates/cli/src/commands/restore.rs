@@ -130,9 +130,10 @@ fn describe(report: &Report) -> String {
     let (restored, replayed) =
         if report.dry_run { ("Would restore", "would be") } else { ("Restored", "was") };
     let mut text = format!(
-        "{restored} backup {} ({}) into {}.\n  target:  {}, at {} on timeline {}\n  replay:  {} of WAL {replayed} replayed natively; {} is left to PostgreSQL\n",
+        "{restored} backup {} ({}) of cluster {} into {}.\n  target:  {}, at {} on timeline {}\n  replay:  {} of WAL {replayed} replayed natively; {} is left to PostgreSQL\n",
         report.backup.id,
         bytes(report.backup.bytes),
+        report.system_id,
         report.directory,
         report.target,
         report.stop_lsn,

@@ -52,6 +52,12 @@ fn a_copy_never_touches_the_tablespaces_of_the_original() {
         .run(["restore", &copy, &early, &late, "--replay", "postgres"])
         .code(1)
         .stderr_has("cannot be moved");
+    let linked = repo.path("linked");
+    pgreel_testkit::Run::succeed(pgreel_testkit::command("cp").arg("-a").arg(server.data_dir()).arg(&linked));
+    repo.pgreel.run(["restore", &linked, "--delta"]).code(1).stderr_has("uses too");
+    fs::write(repo.path("linked/pgreel.toml"), "").unwrap();
+    let inside = ["restore", &linked, "--delta", &early, &late, "--config", &repo.path("linked/pgreel.toml")];
+    repo.pgreel.run(inside).code(1).stderr_has("would remove");
     assert!(!fs::exists(&copy).unwrap() && !fs::exists(repo.path("moved")).unwrap());
 
     let mut copy = repo.recover(&postgres, &[&early, &late]);
@@ -113,6 +119,17 @@ fn a_copy_starts_without_the_configuration_and_ties_of_the_original() {
     assert!(report["changes"].to_string().contains("raised max_connections to 120"), "{report}");
     copy.recover();
     copy.assert_clean_log(&[]);
+    assert_eq!(copy.sql("select count(*) from pg_file_settings where name ~ '^(recovery_|restore_)'"), "0");
+
+    let (replacement, _) = repo.restore(server.postgres(), &["--archive"]);
+    let mut shown = server.postgres().command("postgres");
+    assert_eq!(
+        pgreel_testkit::Run::succeed(
+            shown.arg("-D").arg(replacement.data_dir()).args(["-C", "archive_mode"])
+        )
+        .trim(),
+        "on"
+    );
 }
 
 #[test]
@@ -141,11 +158,18 @@ fn a_delta_restore_keeps_the_only_copy_of_recent_wal() {
     repo.pgreel.run(["restore", &data, "--delta"]).success().stderr_has("pg_wal/set-aside-");
     assert_eq!(written(), before, "an equal file is not written");
     let set_aside = files_under(&server.wal_dir());
+    // Again, over a directory that has a label already.
+    repo.pgreel.run(["restore", &data, "--delta"]).success();
+    assert_eq!(
+        fs::read_to_string(server.data_dir().join("backup_label")).unwrap().matches("START WAL").count(),
+        1
+    );
     server.recover();
     server.assert_same_data(&digest);
+    server.stop();
 
     repo.push(&set_aside.iter().map(|path| path.to_str().unwrap()).collect::<Vec<_>>()).success();
-    assert_eq!(marks(&repo.recover(&postgres, &["--stop-at-gap"])), "1,2");
+    assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "1"])), "1,2");
 }
 
 #[test]
@@ -162,6 +186,13 @@ fn a_restore_that_fails_leaves_a_directory_that_cannot_start_and_can_be_resumed(
     repo.pgreel.run(["restore", &repo.path("copy")]).code(1).stderr_has("is damaged");
     let mut copy = Cluster::builder(&postgres).open(repo.path("copy"));
     assert!(copy.data_dir().join("PG_VERSION").exists() && !copy.try_start());
+    let (mut stopped, report) = repo.restore(&postgres, &["--stop-at-gap"]);
+    assert!(
+        report["target"]["kind"] == "lsn" && report["warnings"].to_string().contains("cannot be read"),
+        "{report}"
+    );
+    stopped.recover();
+    assert_eq!(stopped.sql("select to_regclass('mark') is null"), "t");
     flip(&segment, -30);
     repo.pgreel.run(["restore", &repo.path("copy"), "--delta"]).success();
     copy.recover();

@@ -115,3 +115,46 @@ fn a_restored_standby_follows_the_archive_and_then_streams() {
     assert_eq!((marks(&standby), standby.sql("select pg_is_in_recovery()")), ("1,2".into(), "t".into()));
     primary.wait_until("exists (select from pg_stat_replication where state = 'streaming')");
 }
+
+#[test]
+fn a_copy_that_begins_to_archive_after_its_promotion_can_be_restored() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut original = repo.archiving(&postgres).start();
+    repo.backup(&original, &[]);
+    mark(&original, 1);
+    original.sql("select pg_create_restore_point('deploy')");
+    original.sql("select pg_create_restore_point('deploy')");
+    mark(&original, 2);
+    original.kill();
+    // The last commits of a dead server are in a segment that it never finished.
+    let names = file_names(&original.wal_dir()).into_iter().filter(|name| is_segment_name(name));
+    let paths: Vec<String> = names.map(|name| original.wal_dir().join(name).display().to_string()).collect();
+    assert!(repo.push(&paths).stdout.contains(".partial"));
+    let plan = repo.pgreel.json(["restore", &repo.path("plan"), "--dry-run", "--name", "deploy"]);
+    assert!(plan["warnings"].to_string().contains("2 restore points have this name"), "{plan}");
+
+    let mut copy = repo.recover(&postgres, &[]);
+    copy.sql("alter system set archive_mode = on");
+    copy.restart();
+    mark(&copy, 3);
+    repo.pgreel.server(&copy).run(["check"]).success();
+    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2,3");
+
+    // A later backup proves that there was more WAL, even if none of it is left.
+    let newest = repo.pgreel.server(&copy).json(["backup"]);
+    let first = copy.sql(format!(
+        "select pg_walfile_name({}::pg_lsn)",
+        newest["start_lsn"].to_string().replace('"', "'")
+    ));
+    copy.kill();
+    let is_late = |path: &std::path::PathBuf| {
+        path.file_name()
+            .and_then(|name| name.to_str())
+            .is_some_and(|name| is_segment_name(name) && *name >= *first)
+    };
+    crate::support::files_under(&repo.root())
+        .into_iter()
+        .filter(is_late)
+        .for_each(|path| fs::remove_file(path).unwrap());
+    repo.pgreel.run(["restore", &repo.path("refused")]).code(1).stderr_has("ends, is not all archived");
+}

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use pgreel_repo::wal::{Damage, Stored, Summary};
@@ -47,6 +48,15 @@ impl Source for Candidate {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{name} is not finished: its records end at {lsn}\n  hint: the server archives it once it is full, or after pg_switch_wal()."
+)]
+struct Unfinished {
+    name: FileName,
+    lsn: Lsn,
+}
+
 pub(super) struct Archiver {
     repository: Repository,
     options: PushOptions,
@@ -55,6 +65,8 @@ pub(super) struct Archiver {
     /// The last folder asked about, with the cluster whose `pg_wal` it is.
     owner: Mutex<Option<(PathBuf, Option<Identity>)>>,
     admitted: Mutex<Option<Cluster>>,
+    /// The timeline whose history file was last seen to.
+    with_history: AtomicU32,
 }
 
 impl Archiver {
@@ -69,6 +81,7 @@ impl Archiver {
             companion,
             owner: Mutex::default(),
             admitted: Mutex::default(),
+            with_history: AtomicU32::new(0),
         }
     }
 
@@ -82,7 +95,44 @@ impl Archiver {
     }
 
     pub(super) fn store(&self, file: &Candidate) -> Result<Unacknowledged> {
-        self.store_in(self.cluster_of(file)?, file)
+        let cluster = self.cluster_of(file)?;
+        if let Err(error) = self.store_history_of(&cluster, file) {
+            tracing::warn!("{error:#}");
+        }
+        match (self.store_in(cluster.clone(), file), file.name, file.data_directory()) {
+            // Nobody will finish the last segment of a server that has stopped, and it has the last commits.
+            (Err(error), FileName::Segment(name), Some(data))
+                if error.is::<Unfinished>() && datadir::running_server(&data)?.is_none() =>
+            {
+                self.store_in(
+                    cluster,
+                    &Candidate { name: FileName::Partial(name), path: file.path.clone(), ..*file },
+                )
+            }
+            (stored, ..) => stored,
+        }
+    }
+
+    /// A server that was promoted with archiving off never offers its timeline's history file, without which none of that
+    /// timeline's WAL can be reached.
+    fn store_history_of(&self, cluster: &Cluster, file: &Candidate) -> Result<()> {
+        let FileName::Segment(name) = file.name else { return Ok(()) };
+        let timeline = name.timeline();
+        if timeline.0 == 1
+            || self.with_history.swap(timeline.0, Relaxed) == timeline.0
+            || file.data_directory().is_none()
+        {
+            return Ok(());
+        }
+        let stored = match datadir::if_there(std::fs::read(
+            file.folder().join(FileName::History(timeline).to_string()),
+        ))? {
+            Some(content) => cluster.history(timeline).map_err(Into::into).and_then(|known| {
+                known.map_or_else(|| super::push_history(cluster, timeline, &content), |_| Ok(()))
+            }),
+            None => Ok(()),
+        };
+        stored.inspect_err(|_| self.with_history.store(0, Relaxed))
     }
 
     pub(super) fn store_in(&self, cluster: Cluster, file: &impl Source) -> Result<Unacknowledged> {
@@ -104,9 +154,7 @@ impl Archiver {
             && file.is_in_use()
         {
             // Stored now, it would take the name that the finished segment needs.
-            bail!(
-                "{name} is not finished: its records end at {lsn}\n  hint: the server archives it once it is full, or after pg_switch_wal()."
-            );
+            return Err(Unfinished { name, lsn }.into());
         }
         let (outcome, stored_bytes) = match prepared.commit().with_context(failed)? {
             Stored::Created(bytes) => (Outcome::Stored, bytes),
@@ -120,7 +168,7 @@ impl Archiver {
             Stored::Different
                 if !(self.options.repair && damage.is_none() && is_marked(&cluster, segment)?) =>
             {
-                return Err(conflict(&cluster, file, segment));
+                return Err(conflict(&cluster, file, segment, damage.is_some()));
             }
             Stored::Unreadable(_) | Stored::Different => {
                 let bytes = prepared.supersede().with_context(failed)?;
@@ -195,7 +243,12 @@ fn unmark(cluster: &Cluster, mark: &str, segment: Option<Segment>) -> Result<()>
     Ok(())
 }
 
-fn conflict(cluster: &Cluster, file: &impl Source, segment: Option<Segment>) -> anyhow::Error {
+fn conflict(
+    cluster: &Cluster,
+    file: &impl Source,
+    segment: Option<Segment>,
+    is_damaged: bool,
+) -> anyhow::Error {
     let place = match (first_difference(cluster, file), segment) {
         (Ok(offset), Some(segment)) => {
             format!(
@@ -208,6 +261,9 @@ fn conflict(cluster: &Cluster, file: &impl Source, segment: Option<Segment>) -> 
     let hint = match is_marked(cluster, segment) {
         Ok(true) => {
             "the archived copy was damaged when it came. `pgreel wal push --repair` puts a sound one in its place."
+        }
+        _ if is_damaged => {
+            "this copy is damaged. If the archived one came from a standby or `receive`, put it in this one's place with `pgreel wal fetch`."
         }
         _ => "two servers may be archiving as the same primary. Was one cloned with archive_mode on?",
     };

@@ -36,7 +36,8 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (begun, id) = (Instant::now(), BackupId::new(jiff::Timestamp::now()));
     let lease = cluster.lease(Work::Merge)?;
     let inventory = Inventory::take(cluster)?;
-    let mut plan = Plan::make(cluster, &inventory, &Request { stop_at_gap: true, ..Request::default() })?;
+    // Like a standby, a merge follows the WAL as far as it goes.
+    let mut plan = Plan::make(cluster, &inventory, &Request { standby: true, ..Request::default() })?;
     // A backup needs its WAL in whole segments, and a record after its checkpoint for recovery to stop at.
     let (route, reached) = (&plan.route, plan.survey.reached);
     let is_whole = |checkpoint: &Checkpoint| {

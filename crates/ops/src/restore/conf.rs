@@ -24,9 +24,13 @@ pub(super) struct Configuration {
 
 impl Configuration {
     /// Comments out each setting that `unwanted` picks, and each include of something that is not in the directory.
-    pub(super) fn prune(root: &Path, unwanted: &dyn Fn(&str, &str) -> bool) -> Result<Configuration> {
+    pub(super) fn prune(
+        root: &Path,
+        files: &[&str],
+        unwanted: &dyn Fn(&str, &str) -> bool,
+    ) -> Result<Configuration> {
         let mut configuration = Configuration::default();
-        for file in [MAIN, AUTO] {
+        for file in files {
             configuration.prune_file(root, Path::new(file), unwanted, 0)?;
         }
         configuration.disabled.sort_unstable();
@@ -69,7 +73,8 @@ impl Configuration {
             edited.extend(line);
         }
         if edited != content {
-            fs::write(&path, edited).with_context(|| format!("cannot write {}", path.display()))?;
+            super::site::write_durably(&path, &edited)
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 mod conf;
 mod files;
 mod native;
+mod old_copy;
 mod plan;
 mod settings;
 mod site;
@@ -24,6 +25,7 @@ use serde::Serialize;
 
 pub(crate) use native::replay;
 pub use plan::Plan;
+pub use settings::forget_recovery;
 pub use survey::{Checkpoint, Survey};
 pub use target::Target;
 
@@ -72,6 +74,7 @@ pub struct Request {
 pub struct Report {
     pub directory: String,
     pub dry_run: bool,
+    pub system_id: pgreel_repo::SystemId,
     pub backup: BackupInfo,
     pub timeline: Timeline,
     pub target: Target,
@@ -140,8 +143,10 @@ pub(crate) fn carry_out(
             plan.route.history.timeline()
         );
         site.claim(cluster)?;
-        if let Some(aside) = site.clear_wal(cluster, inventory).context("cannot clear pg_wal")? {
-            warnings.push(format!("WAL that may not be archived was moved to {}. `pgreel wal push` takes it, if its commits are wanted", aside.display()));
+        if let Some(aside) =
+            old_copy::clear_wal(&site.root, cluster, inventory).context("cannot clear pg_wal")?
+        {
+            warnings.push(format!("WAL that may not be archived was moved to {}. If its commits are wanted, give it to `pgreel wal push`, and run this restore again before starting the server", aside.display()));
         }
         let handover = loop {
             files::lay_down(cluster, &base.manifest, &base.packs, &site, progress)?;
@@ -165,6 +170,7 @@ pub(crate) fn carry_out(
     Ok(Report {
         directory: site.root.display().to_string(),
         dry_run: request.dry_run,
+        system_id: cluster.identity().system_id,
         timeline: plan.route.history.timeline(),
         target: plan.target.clone(),
         stop_lsn,

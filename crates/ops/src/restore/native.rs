@@ -79,6 +79,14 @@ impl<'a> Replayer<'a> {
                 return Ok(Some(Start { control: handover.control, label }));
             }
             // PostgreSQL would meet the same trouble.
+            Err(RedoError::Fetch(error))
+                if error
+                    .get_ref()
+                    .and_then(|error| error.downcast_ref())
+                    .is_some_and(pgreel_repo::Error::is_loss) =>
+            {
+                bail!("{error} --delta --stop-at-gap recovers up to there.")
+            }
             Err(error @ (RedoError::Fetch(_) | RedoError::MinimalWal(_) | RedoError::Wal(_))) => {
                 return Err(error.into());
             }

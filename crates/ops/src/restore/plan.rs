@@ -1,11 +1,13 @@
 //! Choosing the timeline and the backup, and proving that the target can be reached, before a byte is copied.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::BackupInfo;
+use pgreel_repo::wal::Happening;
 use pgreel_wal::{Timeline, Timestamp};
 
 use super::survey::Survey;
@@ -17,8 +19,9 @@ pub struct Plan {
     pub route: Route,
     pub backup: BackupInfo,
     pub survey: Survey,
-    /// The target that was asked for, or the end of the WAL if a gap hides it.
+    /// The target that was asked for, or the last record before a gap that hides it.
     pub target: Target,
+    pub(super) exclusive: bool,
     /// Whether PostgreSQL, told to follow the latest timeline, would take this route.
     pub(super) is_latest: bool,
     pub warnings: Vec<String>,
@@ -38,17 +41,37 @@ impl Plan {
             .iter()
             .map(|(id, _)| format!("backup {id} is damaged, and is passed over"))
             .collect();
-        let (backup, mut survey) = choose_backup(&route, &backups, request, last)?;
+        let (backup, mut survey) = loop {
+            let (backup, survey) = choose_backup(&route, &backups, request, last)?;
+            // Summaries cannot show that a stored copy has rotted, and recovery must not run into one.
+            if !(request.stop_at_gap && route.find_rot(route.numbers(backup.start_lsn..survey.read_to()))?) {
+                break (backup, survey);
+            }
+        };
         if survey.stop.is_none() && survey.obstacle.is_none() {
-            survey.obstacle = unreached_promotion(&route, inventory, &survey)?;
+            let later = inventory
+                .backups
+                .iter()
+                .find(|later| route.leads_from(later) && later.end_lsn > survey.reached);
+            let unreached = later.map(|later| {
+                format!(
+                    "the WAL up to {}, where backup {} ends, is not all archived",
+                    later.end_lsn, later.id
+                )
+            });
+            survey.obstacle = unreached_promotion(&route, inventory, &survey)?.or(unreached);
         }
-        let mut target = request.target.clone();
+        let (mut target, mut exclusive) = (request.target.clone(), request.exclusive);
         if survey.stop.is_none() {
             let reach = reach(&survey);
             match &survey.obstacle {
                 Some(obstacle) if request.stop_at_gap || (request.standby && target == Target::Latest) => {
                     warnings.push(format!("{obstacle}, so recovery from the archive ends early. {reach}"));
-                    target = Target::Latest;
+                    // A standby without a target can stream across the gap.
+                    if !(request.standby && target == Target::Latest) {
+                        (target, exclusive) = (Target::Lsn(survey.last_stop.0), survey.last_stop.1);
+                        survey = Survey::take(&route, backup, &target, exclusive, last)?;
+                    }
                 }
                 Some(obstacle) => bail!(
                     "{target} cannot be reached: {obstacle}\n  {reach}\n  \
@@ -58,9 +81,10 @@ impl Plan {
                 None => return Err(not_found(&route, inventory, &target, &reach)),
             }
         }
+        warnings.extend(namesakes(&route, &backups, &target, &survey, last)?);
         warnings.extend(branches_left_behind(&route, inventory, &survey)?);
         let is_latest = inventory.histories.last().is_none_or(|&newest| newest <= route.history.timeline());
-        Ok(Plan { route, backup: backup.clone(), survey, target, is_latest, warnings })
+        Ok(Plan { route, backup: backup.clone(), survey, target, exclusive, is_latest, warnings })
     }
 
     /// The paths that the tablespaces had on the server: those of the backup, and those that the WAL creates.
@@ -71,10 +95,7 @@ impl Plan {
 
     /// The number of the last segment that recovery reads.
     pub(super) fn last_segment(&self) -> u64 {
-        *self
-            .route
-            .numbers(self.backup.start_lsn..self.survey.stop.map_or(self.survey.reached, |stop| stop.end))
-            .end()
+        *self.route.numbers(self.backup.start_lsn..self.survey.read_to()).end()
     }
 }
 
@@ -201,6 +222,35 @@ fn is_after_target(route: &Route, backup: &BackupInfo, request: &Request) -> Res
         }
         _ => false,
     })
+}
+
+/// A warning if other restore points have the target's name.
+fn namesakes(
+    route: &Route,
+    newest_first: &[&BackupInfo],
+    target: &Target,
+    survey: &Survey,
+    last: u64,
+) -> Result<Option<String>> {
+    let (Target::Name(wanted), Some(stop)) = (target, survey.stop) else { return Ok(None) };
+    let (mut points, mut to) = (BTreeSet::new(), last);
+    for backup in newest_first {
+        let from = route.cluster.segment_size().number_of(backup.start_lsn);
+        route.walk(from..=to, |stretch| {
+            points.extend(stretch.facts.events.iter().filter_map(|event| match &event.what {
+                Happening::RestorePoint { name, time } if name == wanted.as_bytes() => {
+                    Some((event.lsn, *time))
+                }
+                _ => None,
+            }));
+            Ok(ControlFlow::<()>::Continue(()))
+        })?;
+        to = from;
+    }
+    let list: Vec<String> =
+        points.iter().map(|&(lsn, time)| format!("{lsn} at {}", postgres_time(instant(time)))).collect();
+    let list = list[list.len().saturating_sub(10)..].join(", ");
+    Ok((points.len() > 1).then(|| format!("{} restore points have this name, and the one at {} is taken; --lsn takes another. The last are: {list}", points.len(), stop.lsn)))
 }
 
 fn reach(survey: &Survey) -> String {

@@ -58,7 +58,8 @@ pub(super) fn configure(
             || name.starts_with("recovery_target")
             || (name == "log_directory" && value.starts_with('/'))
     };
-    let Configuration { values, disabled } = Configuration::prune(root, &unwanted)?;
+    let Configuration { values, disabled } =
+        Configuration::prune(root, &[conf::MAIN, conf::AUTO], &unwanted)?;
     if !disabled.is_empty() {
         changes.notes.push(format!("turned off inherited settings: {}", disabled.join(", ")));
     }
@@ -89,6 +90,15 @@ pub(super) fn configure(
         changes.notes.push(
             "turned archiving off; --archive keeps it on, for a server that replaces the original".into(),
         );
+    }
+    let is_set = |name: &str| values.get(name).is_some_and(|value| !value.is_empty());
+    if request.archive
+        && (is_on("archive_mode") != Some(true) || !(is_set("archive_library") || is_set("archive_command")))
+    {
+        set("archive_mode", b"on");
+        set("archive_library", b"");
+        set("archive_command", &[server_command(&request.program), b" wal push %p".to_vec()].concat());
+        changes.notes.push("turned archiving to this repository on, since the backup's configuration lacks it; `pgreel setup` switches to the module".into());
     }
     if is_on("ssl") == Some(true)
         && values
@@ -149,6 +159,13 @@ fn recovery_settings(request: &Request, plan: &Plan) -> Vec<(&'static str, Vec<u
         ("recovery_target_timeline", timeline.into()),
     ];
 
+    if !follows_on {
+        // Left in place, these settings would derail every standby that is cloned from the promoted server.
+        settings.push((
+            "recovery_end_command",
+            [server_command(&request.program), b" forget-recovery".to_vec()].concat(),
+        ));
+    }
     let (name, value) = match &plan.target {
         Target::Latest => return settings,
         Target::Immediate => ("recovery_target", "immediate".into()),
@@ -163,10 +180,18 @@ fn recovery_settings(request: &Request, plan: &Plan) -> Vec<(&'static str, Vec<u
         Action::Shutdown => "shutdown",
     };
     settings.extend([(name, value.into()), ("recovery_target_action", action.into())]);
-    if request.exclusive {
+    if plan.exclusive {
         settings.push(("recovery_target_inclusive", "off".into()));
     }
     settings
+}
+
+/// Turns off what `restore` wrote about the target, once the server in this directory has reached it.
+pub fn forget_recovery(root: &Path) -> Result<()> {
+    let unwanted = |name: &str, _: &str| {
+        matches!(name, "restore_command" | "recovery_end_command") || name.starts_with("recovery_target")
+    };
+    Configuration::prune(root, &[conf::AUTO], &unwanted).map(drop)
 }
 
 pub(super) fn append(path: &Path, content: &[u8]) -> Result<()> {

@@ -6,18 +6,15 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pgreel_datadir::{ControlFile, Layout};
+use pgreel_datadir::{BackupLabel, ControlFile, Layout};
 use pgreel_repo::Cluster;
-use pgreel_wal::FileName;
 
-use super::Request;
+use super::{Request, old_copy};
 use crate::datadir::{self, if_there};
-use crate::{Inventory, parallel};
+use crate::parallel;
 
 /// Marks a directory in which a restore has begun and not finished, and names the cluster.
 pub(super) const UNFINISHED: &str = "pgreel-restore-unfinished";
-/// Begins the name of a folder in `pg_wal` that holds WAL which `--delta` found there.
-pub(super) const SET_ASIDE: &str = "set-aside-";
 
 pub(super) struct Site {
     pub root: PathBuf,
@@ -50,31 +47,11 @@ impl Site {
                 "{} is not empty\n  hint: choose an empty directory, or give --delta to restore over an old copy of this cluster.",
                 root.display()
             );
-            let unfinished =
-                fs::read_to_string(root.join(UNFINISHED)).ok().and_then(|id| id.trim().parse().ok());
-            let owner = if unfinished.is_some() {
-                unfinished
-            } else {
-                datadir::read_control(&root)?.map(|control| control.system_id())
-            };
-            let owner = owner.with_context(|| {
-                format!("{} is not a data directory, so --delta will not clear it", root.display())
-            })?;
-            let wanted = cluster.identity().system_id;
-            ensure!(
-                owner == wanted.0,
-                "{} holds cluster {owner}, not {wanted}, so --delta will not overwrite it",
-                root.display()
-            );
+            old_copy::ensure_copy_of(&root, cluster)?;
         }
 
         let mut site = Site { root, layout, places: BTreeMap::new(), occupied };
-        let own: Vec<PathBuf> = fs::read_dir(site.root.join("pg_tblspc"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|link| fs::canonicalize(link.path()).ok())
-            .collect();
+        let own = old_copy::linked_places(&site.root);
         for original in tablespaces {
             let mapped = request.tablespace_map.iter().find(|(old, _)| *old == original);
             let place = std::path::absolute(mapped.map_or(&original, |(_, new)| new))?;
@@ -107,7 +84,33 @@ impl Site {
                 if known.is_empty() { "none".into() } else { known.join(", ") }
             );
         }
+        if occupied {
+            site.ensure_nothing_else_is_overwritten(request)?;
+        }
         Ok(site)
+    }
+
+    fn ensure_nothing_else_is_overwritten(&self, request: &Request) -> Result<()> {
+        let (wal, tablespaces) = (self.root.join("pg_wal"), self.places.values().cloned());
+        let outside: Vec<PathBuf> =
+            tablespaces.chain([wal]).filter_map(|path| fs::canonicalize(path).ok()).collect();
+        old_copy::ensure_unshared(&self.root, &outside)?;
+        // These are the program, the repository, the settings and the key.
+        let needed = request
+            .program
+            .iter()
+            .map(Path::new)
+            .filter(|path| path.is_absolute())
+            .filter_map(|path| fs::canonicalize(path).ok());
+        let root = fs::canonicalize(&self.root)?;
+        for path in needed {
+            ensure!(
+                !outside.iter().chain([&root]).any(|place| path.starts_with(place)),
+                "--delta would remove {}\n  hint: move it out of the data directory first.",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn places(&self) -> &BTreeMap<PathBuf, PathBuf> {
@@ -129,40 +132,9 @@ impl Site {
             if if_there(fs::remove_file(self.root.join(ControlFile::PATH)))?.is_some() {
                 File::open(self.root.join("global"))?.sync_all()?;
             }
-            anyhow::Ok(())
+            remove(&self.root.join(BackupLabel::PATH))
         };
         claim().with_context(|| format!("cannot restore into {}", self.root.display()))
-    }
-
-    /// Empties `pg_wal`, which may hold another timeline's future. What the archive may lack is the only copy of recent
-    /// commits, so it is moved into a folder, whose path this returns.
-    pub(super) fn clear_wal(&self, cluster: &Cluster, inventory: &Inventory) -> Result<Option<PathBuf>> {
-        let wal = self.root.join("pg_wal");
-        let aside = wal.join(format!("{SET_ASIDE}{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ")));
-        let entries = if_there(fs::read_dir(&wal))?.into_iter().flatten().collect::<Result<Vec<_>, _>>()?;
-        let (mut doomed, mut moved) = (Vec::new(), false);
-        for entry in entries {
-            let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-            let done = wal.join(format!("archive_status/{name}.done")).exists();
-            let precious = match FileName::parse(&name) {
-                Some(FileName::Segment(name)) => {
-                    let archived = done && cluster.segment(name).is_ok_and(|segment| inventory.has(segment));
-                    !archived && datadir::holds_its_segment(&path, name, cluster.identity())
-                }
-                Some(FileName::History(timeline)) => !inventory.histories.contains(&timeline),
-                Some(FileName::Partial(_)) => true,
-                _ => false,
-            };
-            if precious {
-                DirBuilder::new().recursive(true).mode(0o700).create(&aside)?;
-                fs::rename(&path, aside.join(&name))?;
-                moved = true;
-            } else if !name.starts_with(SET_ASIDE) && name != "lost+found" {
-                doomed.push(path);
-            }
-        }
-        doomed.iter().try_for_each(|path| remove(path))?;
-        Ok(moved.then_some(aside))
     }
 
     /// Makes everything durable, and then the directory one that can start.
@@ -226,7 +198,7 @@ fn first_foreign_entry(directory: &Path, tolerated: impl Fn(&str) -> bool) -> Re
     Ok(None)
 }
 
-fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
+pub(super) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let mut staged = tempfile::NamedTempFile::new_in(folder)?;
     std::io::Write::write_all(&mut staged, content)?;

@@ -27,6 +27,8 @@ pub struct Survey {
     pub obstacle: Option<String>,
     /// The end of the last record that can be reached.
     pub reached: Lsn,
+    /// An LSN target, and whether it is exclusive, that stops recovery there.
+    pub(super) last_stop: (Lsn, bool),
     pub(super) last_commit: Option<Timestamp>,
     /// Those that begin after the backup's end and are logged before the stop, in order.
     pub checkpoints: Vec<Checkpoint>,
@@ -57,7 +59,7 @@ impl Survey {
             };
             for event in facts.events.iter().filter(in_reach) {
                 if let Happening::Parameters { wal_level_minimal: true, .. } = event.what {
-                    survey.reached = event.lsn;
+                    (survey.reached, survey.last_stop) = (event.lsn, (event.lsn, true));
                     survey.obstacle =
                         Some(format!("from {} on, the server ran with wal_level = minimal", event.lsn));
                     return Ok(ControlFlow::Break(()));
@@ -73,7 +75,9 @@ impl Survey {
                     format!("a {rmgr} record of kind {kind:#04X} is not replayed natively"),
                 ));
             }
-            survey.reached = facts.last.map_or(survey.reached, |(_, end)| end);
+            if let Some((lsn, end)) = facts.last {
+                (survey.reached, survey.last_stop) = (end, (lsn, false));
+            }
             survey.last_commit = survey.last_commit.max(facts.outcomes.as_ref().map(|all| *all.times.end()));
             survey.stop = stop;
             Ok(if stop.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
@@ -117,6 +121,11 @@ impl Survey {
     /// Everything before this position is replayed.
     pub fn replayed_to(&self) -> Lsn {
         self.stop.map_or(self.reached, Stop::replayed_to)
+    }
+
+    /// The end of the last record that recovery reads.
+    pub(super) fn read_to(&self) -> Lsn {
+        self.stop.map_or(self.reached, |stop| stop.end)
     }
 
     /// The last checkpoint that native replay can reach, as far as summaries tell.
