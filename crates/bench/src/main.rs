@@ -17,6 +17,7 @@ mod restore;
 mod run_oracle;
 mod sample;
 mod soak;
+mod scale;
 
 use clap::Parser;
 
@@ -29,6 +30,8 @@ enum Benchmark {
     Backup(backup::Args),
     /// Restore to a promoted server, beside PostgreSQL's own replay
     Restore(restore::Args),
+    /// Time and memory of status, restore --dry-run and expire with many files and segments
+    Scale(scale::Args),
     /// Size and speed of the codecs, beside zstd
     Codec(codec::Args),
     /// Commit behind a synchronous receiver, beside pg_receivewal
@@ -54,6 +57,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Archive(args) => archive::run(&args),
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
+        Benchmark::Scale(args) => scale::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
         Benchmark::Receive(args) => receive::run(&args),
         Benchmark::Crashes(args) => crashes::run(&args),

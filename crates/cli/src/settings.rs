@@ -70,6 +70,8 @@ struct File {
     passphrase_file: Option<PathBuf>,
     dbname: Option<String>,
     password_file: Option<PathBuf>,
+    keep: Option<NonZeroUsize>,
+    window: Option<String>,
     #[serde(default)]
     storage: StoreOptions,
 }
@@ -95,6 +97,15 @@ impl Settings {
 
     pub fn json(&self) -> bool {
         self.flags.json
+    }
+
+    pub fn keep(&self) -> Option<NonZeroUsize> {
+        self.file.keep
+    }
+
+    pub fn window(&self) -> Result<Option<std::time::Duration>> {
+        let window = self.file.window.as_deref().map(crate::input::duration).transpose();
+        window.map_err(|error| anyhow!("cannot use the setting window: {error}"))
     }
 
     pub fn config_path(&self) -> Option<&Path> {

@@ -1,7 +1,7 @@
 //! Which WAL each timeline can be reached through, and from which backups. `status`, `expire` and `verify` all judge
 //! by this, and it is worked out from listings and notes alone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
@@ -120,22 +120,9 @@ impl Coverage {
         sound.chain(unreadable.map(|(id, _)| (id.clone(), "its manifest is damaged".into()))).collect()
     }
 
-    /// The backup that an unconfirmed synthetic one must be checked against: its nearest trusted ancestor.
-    pub(crate) fn anchor_of<'a>(&'a self, backup: &'a BackupInfo) -> Option<&'a BackupInfo> {
-        let Inventory { backups, confirmed, .. } = &self.inventory;
-        if notes::is_trusted(backup, confirmed) {
-            return None;
-        }
-        let find = |id: &Option<BackupId>| backups.iter().find(|info| Some(&info.id) == id.as_ref());
-        let ancestors = std::iter::successors(Some(backup), |last| find(&last.parent)).take(backups.len());
-        // An ancestor may have been confirmed since this backup named its anchor, and the link to it may be expired.
-        let named = ancestors.flat_map(|info| [Some(info), find(&info.anchor)]).flatten();
-        named.filter(|info| notes::is_trusted(info, confirmed)).max_by_key(|info| info.end_lsn)
-    }
-
     /// The WAL that is kept for a backup's sake, however old it is.
     pub(crate) fn needed_by(&self, backup: &BackupInfo) -> Range<Lsn> {
-        let from = self.anchor_of(backup).map_or(backup.start_lsn, |anchor| anchor.start_lsn);
+        let from = self.inventory.anchor_of(backup).map_or(backup.start_lsn, |anchor| anchor.start_lsn);
         from.min(backup.start_lsn)..backup.end_lsn
     }
 
@@ -165,13 +152,6 @@ impl Coverage {
             }
         }
         missing
-    }
-
-    /// When each timeline's last whole segment was archived.
-    pub(crate) fn last_written(&self) -> BTreeMap<Timeline, jiff::Timestamp> {
-        let timelines: BTreeSet<Timeline> = self.inventory.timelines();
-        let last = |timeline| Some((timeline, self.inventory.on(timeline).last()?.modified));
-        timelines.into_iter().filter_map(last).collect()
     }
 }
 

@@ -83,6 +83,19 @@ impl Inventory {
         Ok(cluster.open_tail(last.segment)?.is_none_or(|tail| tail.end() > lsn || tail.damage().is_some()))
     }
 
+    /// The backup that an unconfirmed synthetic one must be checked against: its nearest trusted ancestor.
+    pub(crate) fn anchor_of<'a>(&'a self, backup: &'a BackupInfo) -> Option<&'a BackupInfo> {
+        let Inventory { backups, confirmed, .. } = self;
+        if notes::is_trusted(backup, confirmed) {
+            return None;
+        }
+        let find = |id: &Option<BackupId>| backups.iter().find(|info| Some(&info.id) == id.as_ref());
+        let ancestors = std::iter::successors(Some(backup), |last| find(&last.parent)).take(backups.len());
+        // An ancestor may have been confirmed since this backup named its anchor, and the link to it may be expired.
+        let named = ancestors.flat_map(|info| [Some(info), find(&info.anchor)]).flatten();
+        named.filter(|info| notes::is_trusted(info, confirmed)).max_by_key(|info| info.end_lsn)
+    }
+
     pub fn has(&self, segment: Segment) -> bool {
         self.segments.binary_search_by_key(&segment, |archived| archived.segment).is_ok()
     }

@@ -52,7 +52,7 @@ impl Note for Drill {
 pub struct Verification {
     pub time: Timestamp,
     pub success: bool,
-    /// The backups whose own objects or WAL could not be read back.
+    /// The backups whose files could not be read back.
     pub broken_backups: Vec<BackupId>,
 }
 

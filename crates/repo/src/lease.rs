@@ -27,6 +27,7 @@ pub enum Work {
     Merge,
     Restore,
     Verify,
+    Pin,
     Expire,
     /// A kind from a later release.
     #[serde(other)]

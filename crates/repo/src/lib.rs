@@ -12,6 +12,7 @@ pub mod backup;
 mod cluster;
 mod error;
 mod frame;
+mod holdings;
 mod keys;
 mod lease;
 pub mod loose;
@@ -25,6 +26,7 @@ pub mod wal;
 
 pub use cluster::{Cluster, Identity, SystemId};
 pub use error::{Error, Result};
+pub use holdings::{Held, Kind, Role};
 pub use keys::{Credential, MasterKey};
 pub use lease::{Holder, Lease, Work};
 pub use note::Note;

@@ -3,6 +3,7 @@
 mod backup;
 mod check;
 mod drill;
+mod expire;
 mod fetch;
 mod init;
 mod inspect;
@@ -15,6 +16,7 @@ mod receive;
 mod restore;
 mod setup;
 mod status;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -48,6 +50,14 @@ enum Command {
     Restore(restore::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
+    /// Read everything back, and say what any damage costs
+    Verify,
+    /// Remove old backups, and the data and WAL that only they need
+    Expire(expire::Args),
+    /// Keep a backup from expire
+    Pin(expire::PinArgs),
+    /// Undo `pin`
+    Unpin(expire::PinArgs),
     /// Roll the newest backup forward into a new one, inside the repository
     Merge(Memory),
     /// Restore to a scratch directory, start it, check it and report
@@ -127,6 +137,10 @@ impl Cli {
             Command::Merge(memory) => merge::run(settings, &memory)?,
             Command::Drill(args) => drill::run(settings, args)?,
             Command::Receive(args) => receive::run(settings, args)?,
+            Command::Verify => return verify::run(settings),
+            Command::Expire(args) => expire::run(settings, &args)?,
+            Command::Pin(args) => expire::set_pin(settings, &args, true)?,
+            Command::Unpin(args) => expire::set_pin(settings, &args, false)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
             Command::Wal(Wal::Events(args)) => inspect::events::run(settings, args)?,

@@ -160,8 +160,15 @@ fn segments_of_other_sizes_cross_the_rollover_of_their_names() {
         server.sql("select pg_logical_emit_message(true, 'x', repeat('y', 17000000))");
         mark(&server, 2);
         assert!(server.archive_now().as_str() >= rolled);
-        let status = repo.pgreel.run(["status"]).success();
-        assert!(!status.stdout.contains("missing"), "{}", status.stdout);
+        assert_eq!(repo.pgreel.json(["status"])["clusters"][0]["healthy"], true);
+        repo.pgreel.run(["verify"]).success();
+        assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
+
+        repo.backup(&server, &[]);
+        assert!(repo.pgreel.json(["expire", "--keep", "1"])["removed_segments"].as_u64() > Some(1));
+        let folders = repo.object("cluster").with_file_name("wal");
+        assert_eq!(pgreel_testkit::file_names(&folders), [&rolled[..16]]);
+        repo.pgreel.run(["verify"]).success();
         assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
     }
 }

@@ -1,12 +1,13 @@
 //! What the repository already holds of each file, from the last backup and from an interrupted one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{Address, BackupId, Extent, ExtentHash, FileMap, Manifest, Node, Packs};
 
 use crate::inventory::Backups;
+use crate::notes::DamagedPack;
 
 pub(super) struct Baseline {
     cluster: Cluster,
@@ -38,9 +39,11 @@ impl Baseline {
         if !draft.is_empty() {
             tracing::info!("taking up a backup that was interrupted");
         }
+        let damaged: HashSet<_> =
+            cluster.list_notes::<DamagedPack>()?.into_iter().map(|note| note.name).collect();
         Ok(Baseline {
             cluster: cluster.clone(),
-            packs: cluster.packs()?,
+            packs: cluster.packs()?.without(|id| damaged.contains(&id.to_string())),
             draft_after: newest.filter(|_| parent.is_none()).map(|info| info.time),
             parent,
             draft: draft.into_iter().map(|entry| (entry.path, entry.node)).collect(),

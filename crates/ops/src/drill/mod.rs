@@ -187,7 +187,11 @@ impl Run<'_> {
                 }
             }
         } else {
-            (backup.anchor.as_ref().context("this synthetic backup names no real ancestor")?, backup.end_lsn)
+            let anchor = self.inventory.anchor_of(backup);
+            (
+                &anchor.context("this synthetic backup has no real or confirmed ancestor left")?.id,
+                backup.end_lsn,
+            )
         };
 
         let target = if lsn < survey.reached { Target::Lsn(lsn) } else { Target::Latest };

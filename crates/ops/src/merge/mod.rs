@@ -48,6 +48,12 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (parent, survey) = (&plan.backup, &plan.survey);
     let mut report =
         Report { parent: parent.id.clone(), backup: None, wal_bytes: 0, warnings: plan.warnings.clone() };
+    let verified = notes::readable::<notes::Verification>(cluster, notes::LAST)?;
+    anyhow::ensure!(
+        verified.is_none_or(|last| !last.broken_backups.contains(&parent.id)),
+        "backup {} was found damaged, and a backup made from it would be too\n  hint: `pgreel backup` takes a sound one.",
+        parent.id
+    );
     let mut next = survey.handover();
     report.warnings.extend(survey.why_early().map(|reason| format!("the merge stops early: {reason}")));
     let base = Base::open(cluster, &parent.id)?;
@@ -88,7 +94,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
         anchor: if notes::is_trusted(parent, &inventory.confirmed) {
             Some(parent.id.clone())
         } else {
-            parent.anchor.clone()
+            inventory.anchor_of(parent).map(|anchor| anchor.id.clone())
         },
         timeline: handover.label.timeline,
         start_lsn: checkpoint.redo,

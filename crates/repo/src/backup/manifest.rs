@@ -31,6 +31,11 @@ impl BackupId {
         BackupId(format!("{}-{}", begun.strftime("%Y%m%dT%H%M%SZ"), hex::encode(random::<2>())))
     }
 
+    /// Whether the ids show that it began in an earlier second than the other.
+    pub fn began_before(&self, other: &BackupId) -> bool {
+        self.0.split('-').next() < other.0.split('-').next()
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

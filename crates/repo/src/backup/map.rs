@@ -30,6 +30,12 @@ pub struct Extent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct MapId(pub(super) [u8; 16]);
 
+impl MapId {
+    pub(crate) fn parse(name: &str) -> Option<MapId> {
+        hex::FromHex::from_hex(name).ok().map(MapId)
+    }
+}
+
 impl fmt::Display for MapId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex::encode(self.0))

@@ -8,11 +8,13 @@ mod manifest;
 mod map;
 mod pack;
 mod pack_reader;
+mod repack;
 
 pub use manifest::{BackupId, BackupInfo, BackupKind, Entry, Manifest, Node};
 pub use map::{Address, Extent, ExtentHash, FileMap, MapId};
 pub use pack::{PackId, PackWriter};
 pub use pack_reader::{ListedPack, Packs};
+pub use repack::Slots;
 
 /// The size of every extent but a file's last. It is one page, so that a changed page never drags its neighbours into
 /// an incremental backup, and an image in WAL replaces an extent without a read.

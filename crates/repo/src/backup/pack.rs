@@ -115,7 +115,7 @@ impl Cluster {
         PackWriter { cluster: self.clone(), current: None, stored_bytes: 0 }
     }
 
-    pub(super) fn pack_key(&self, id: PackId, generation: u32) -> String {
+    pub fn pack_key(&self, id: PackId, generation: u32) -> String {
         self.key(format_args!("packs/{id}-{generation}"))
     }
 }

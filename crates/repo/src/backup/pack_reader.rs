@@ -56,6 +56,17 @@ pub(super) struct OpenPack {
 }
 
 impl Packs {
+    /// One generation of one pack, whether it is the newest or not.
+    pub(super) fn only(cluster: &Cluster, pack: &ListedPack) -> Packs {
+        Packs { cluster: cluster.clone(), newest: BTreeMap::from([(pack.id, *pack)]) }
+    }
+
+    /// Goes on as if these packs were not there.
+    pub fn without(mut self, unwanted: impl Fn(PackId) -> bool) -> Packs {
+        self.newest.retain(|&id, _| !unwanted(id));
+        self
+    }
+
     pub fn get(&self, id: PackId) -> Option<&ListedPack> {
         self.newest.get(&id)
     }

@@ -157,6 +157,11 @@ impl Store for Directory {
         if_there(remove()).map(drop).map_err(failed("remove", &path))
     }
 
+    fn discard(&self, key: &str) -> Result<()> {
+        let path = self.root.join(key);
+        if_there(fs::remove_file(&path)).map(drop).map_err(failed("remove", &path))
+    }
+
     fn list(&self, folder: &str) -> Result<Listing> {
         let path = self.root.join(folder);
         let mut listing = read_folder(&path).map_err(failed("list", &path))?;

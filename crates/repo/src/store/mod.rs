@@ -104,6 +104,11 @@ pub(crate) trait Store: Send + Sync {
     /// Removes an object durably, if it is there.
     fn delete(&self, key: &str) -> Result<()>;
 
+    /// Like [`delete`](Self::delete), for an object that would do no harm if a power cut brought it back.
+    fn discard(&self, key: &str) -> Result<()> {
+        self.delete(key)
+    }
+
     /// Everything in a folder or an error, never a part. A folder that is not there is empty.
     fn list(&self, folder: &str) -> Result<Listing>;
 

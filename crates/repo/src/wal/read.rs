@@ -180,6 +180,11 @@ impl StoredFile {
         Ok(summarizer.finish())
     }
 
+    /// The objects that hold its later frames.
+    pub fn part_keys(&self) -> Vec<String> {
+        self.contents().iter().skip(1).map(|part| self.cluster.part_key(self.name, part)).collect()
+    }
+
     /// Reads all of the file back.
     pub fn check(&self) -> Result<()> {
         self.for_each_frame(|_| Ok(()))

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use jiff::Timestamp;
 use pgreel_ops::status::{BackupStatus, ClusterStatus, DamagedSegment, Gap, Loss, Status, TimelineStatus};
+use pgreel_wal::Timeline;
 
 use crate::output::bytes;
 
@@ -140,8 +141,7 @@ fn problems(cluster: &ClusterStatus) -> Vec<String> {
     });
     let unreadable =
         cluster.unreadable_backups.iter().map(|id| format!("backup {id} has a damaged manifest"));
-    let histories = (cluster.missing_histories.iter())
-        .map(|timeline| format!("timeline {timeline} cannot be reached: it has no readable history file"));
+    let histories = cluster.missing_histories.iter().map(history_line);
     let wal = cluster.gaps.iter().map(gap_line).chain(cluster.damage.iter().map(damage_line));
     let mut lines: Vec<String> = broken.chain(unreadable).chain(histories).chain(wal).collect();
     if lines.len() > MOST_FAULTS {
@@ -149,6 +149,10 @@ fn problems(cluster: &ClusterStatus) -> Vec<String> {
         lines.push(format!("and {more} more, which --json lists"));
     }
     lines
+}
+
+pub fn history_line(timeline: &Timeline) -> String {
+    format!("timeline {timeline} cannot be reached: it has no readable history file")
 }
 
 pub fn gap_line(gap: &Gap) -> String {
@@ -163,7 +167,7 @@ pub fn damage_line(damage: &DamagedSegment) -> String {
     format!("damage: {} has {} at {}{}", damage.segment, damage.problem, damage.lsn, cost(damage.loss))
 }
 
-fn cost(loss: Loss) -> String {
+pub fn cost(loss: Loss) -> String {
     match (loss.lost_from.map(moment), loss.lost_until.map(moment)) {
         (Some(from), Some(until)) => format!("; nothing between {from} and {until} can be recovered"),
         (Some(from), None) => format!("; nothing after {from} can be recovered, until the next backup"),

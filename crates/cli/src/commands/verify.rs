@@ -1,0 +1,60 @@
+use std::process::ExitCode;
+
+use anyhow::Result;
+use pgreel_ops::verify::{BrokenBackup, ClusterReport, Fault, Report, verify};
+
+use super::status::{cost, damage_line, gap_line, history_line, moment};
+use crate::output::{self, Progress, bytes};
+use crate::settings::Settings;
+
+pub fn run(settings: &Settings) -> Result<ExitCode> {
+    let report = verify(&settings.repository()?, settings.cluster_id()?, &Progress::new())?;
+    output::report(settings.json(), &report, describe)?;
+    Ok(if report.sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(report: &Report) -> String {
+    let mut lines: Vec<String> = report.faults.iter().map(fault_line).collect();
+    lines.extend(report.clusters.iter().flat_map(cluster_lines));
+    lines.push(if report.sound {
+        "Nothing is damaged or missing.".into()
+    } else {
+        "The repository is damaged.\n  \
+         hint: take a new backup, which shares nothing that is damaged. `pgreel wal push --repair` takes WAL from any \
+         server that still has it."
+            .into()
+    });
+    lines.join("\n")
+}
+
+fn cluster_lines(cluster: &ClusterReport) -> Vec<String> {
+    let mut details: Vec<String> = cluster.faults.iter().map(fault_line).collect();
+    details.extend(cluster.missing_histories.iter().map(history_line));
+    details.extend(cluster.gaps.iter().map(gap_line));
+    details.extend(cluster.damage.iter().map(damage_line));
+    details.extend(cluster.broken_backups.iter().map(backup_line));
+    for line in cluster.timelines.iter().filter(|_| !cluster.sound) {
+        details.extend(line.windows.iter().map(|window| {
+            let (from, to) = (moment(window.start_time), moment(window.end_time));
+            format!("timeline {} can be recovered from {from} to {to}", line.timeline)
+        }));
+    }
+    let head = format!(
+        "Cluster {}: read {} backups and {} segments, {} in {} objects.",
+        cluster.system_id,
+        cluster.backups,
+        cluster.segments,
+        bytes(cluster.stored_bytes),
+        cluster.objects
+    );
+    [head].into_iter().chain(details.iter().map(|line| format!("  {line}"))).collect()
+}
+
+fn fault_line(fault: &Fault) -> String {
+    format!("{}: {}", fault.object, fault.problem)
+}
+
+fn backup_line(backup: &BrokenBackup) -> String {
+    let cost = backup.loss.map(cost).unwrap_or_default();
+    format!("backup {} cannot be restored: {}{cost}", backup.id, backup.problem)
+}

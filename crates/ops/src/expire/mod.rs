@@ -1,0 +1,177 @@
+//! `expire`: decides which backups stay, finds all that they use, and only then removes the rest.
+//!
+//! Manifests go first and data last. So wherever it is cut off, every backup that is still listed is whole, and the
+//! next run finds the remainder as unused.
+
+mod live;
+mod packs;
+mod pin;
+mod policy;
+mod wal;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use pgreel_repo::backup::BackupId;
+use pgreel_repo::{Cluster, Held, Kind, Lease, Note, SystemId, Work};
+use serde::Serialize;
+
+use crate::coverage::Coverage;
+use crate::notes::{self, Confirmation, DamagedPack, Pin};
+use crate::{Progress, holdings, parallel};
+use live::Live;
+pub use pin::{pin, unpin};
+use policy::Choice;
+pub use policy::Reason;
+
+/// An interrupted backup is taken up by the next one, unless that is this long in coming.
+const DRAFT_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
+/// No writer takes this long over one object.
+const STAGED_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// How many of the newest backups that can be restored stay.
+    pub keep: Option<usize>,
+    /// Every point this far back stays recoverable.
+    pub window: Option<Duration>,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub system_id: SystemId,
+    pub dry_run: bool,
+    /// Other work that is running. If there is any, nothing was looked at or removed.
+    pub deferred_by: Vec<String>,
+    /// Oldest first.
+    pub kept: Vec<Kept>,
+    pub expired: Vec<BackupId>,
+    pub removed_segments: u64,
+    pub removed_packs: u64,
+    pub rewritten_packs: u64,
+    /// In a dry run, the part that rewriting packs frees is an estimate.
+    pub freed_bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Kept {
+    pub id: BackupId,
+    pub reason: Reason,
+    /// Whether the WAL after its end is kept too.
+    pub continuous: bool,
+}
+
+/// The one way to the store for whatever removes. In a dry run it has no lease, and does nothing.
+struct Remover<'a> {
+    cluster: &'a Cluster,
+    lease: Option<Lease>,
+}
+
+pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> Result<Report> {
+    ensure!(
+        options.keep.is_some() || options.window.is_some(),
+        "nothing says what to keep\n  hint: give --keep N or --window DURATION, or put keep or window into the settings file."
+    );
+    let remover =
+        Remover { cluster, lease: (!options.dry_run).then(|| cluster.lease(Work::Expire)).transpose()? };
+    let others = remover.lease.as_ref().map(Lease::others).transpose()?.unwrap_or_default();
+    let mut report = Report {
+        system_id: cluster.identity().system_id,
+        dry_run: options.dry_run,
+        deferred_by: others.iter().map(ToString::to_string).collect(),
+        kept: Vec::new(),
+        expired: Vec::new(),
+        removed_segments: 0,
+        removed_packs: 0,
+        rewritten_packs: 0,
+        freed_bytes: 0,
+    };
+    if !others.is_empty() {
+        return Ok(report);
+    }
+
+    // Objects first: the coverage then knows the timeline of each, and what is archived meanwhile is not touched.
+    let (now, objects) = (Timestamp::now(), holdings::list(cluster)?);
+    let coverage = Coverage::take(cluster)?;
+    let (choice, mut live) = choose(&coverage, &objects, options, now)?;
+    let is_fresh = |draft: &Held| now.duration_since(draft.modified) < DRAFT_LIFETIME;
+    let keeps_draft =
+        objects.iter().any(|held| held.kind == Kind::Draft && is_fresh(held)) && live.add_draft()?;
+    let kept_wal = wal::KeptWal::of(&coverage, &choice, &objects);
+
+    let infos = coverage.inventory.backups.iter();
+    report.kept = infos.filter_map(|info| choice.describe(&info.id)).collect();
+    let is_expired = |held: &&Held| match &held.kind {
+        Kind::Manifest(id) => !choice.keeps(id),
+        kind => *kind == Kind::Draft && !keeps_draft,
+    };
+    let expired: Vec<&Held> = objects.iter().filter(is_expired).collect();
+    let id_of = |held: &&Held| if let Kind::Manifest(id) = &held.kind { Some(id.clone()) } else { None };
+    report.expired = expired.iter().filter_map(id_of).collect();
+    report.freed_bytes += remover.remove(expired.chunks(1))?;
+
+    let is_dead = |held: &&Held| matches!(held.kind, Kind::Map(id) if !live.has_map(id));
+    report.freed_bytes += remover.remove(objects.iter().filter(is_dead).collect::<Vec<_>>().chunks(1))?;
+    kept_wal.remove_the_rest(&remover, &coverage, &objects, &mut report)?;
+    packs::tidy(&remover, &live, &mut report, progress)?;
+
+    remover.remove_notes::<Confirmation>(|name| name.parse().is_ok_and(|id| !choice.keeps(&id)))?;
+    let packs: BTreeSet<String> = live.pack_ids().map(|id| id.to_string()).collect();
+    remover.remove_notes::<DamagedPack>(|name| !packs.contains(name))?;
+    remover.act(|| cluster.repository().sweep(now - STAGED_LIFETIME))?;
+    Ok(report)
+}
+
+/// The backups to keep, and what they use. One that turns out to lack a pack does not count, and the choice is made again.
+fn choose<'a>(
+    coverage: &'a Coverage,
+    objects: &[Held],
+    options: Options,
+    now: Timestamp,
+) -> Result<(Choice<'a>, Live<'a>)> {
+    let pins = notes::backups_with::<Pin>(&coverage.cluster)?;
+    let mut broken: BTreeSet<BackupId> = coverage.broken_backups().into_keys().collect();
+    loop {
+        let choice = Choice::make(coverage, objects, &broken, &pins, options, now)?;
+        let (mut live, known) = (Live::new(&coverage.cluster)?, broken.len());
+        for id in choice.ids() {
+            if !live.add_backup(id)? {
+                broken.insert(id.clone());
+            }
+        }
+        if broken.len() == known {
+            for id in choice.ids().filter(|id| broken.contains(id)) {
+                tracing::warn!(
+                    "backup {id} cannot be restored, so it does not count; `pgreel verify` says why"
+                );
+            }
+            return Ok((choice, live));
+        }
+    }
+}
+
+impl Remover<'_> {
+    /// Changes the repository, if this is no dry run and the lease still holds.
+    fn act<T>(&self, change: impl FnOnce() -> pgreel_repo::Result<T>) -> pgreel_repo::Result<Option<T>> {
+        self.lease.as_ref().map(|lease| lease.confirm().and_then(|()| change())).transpose()
+    }
+
+    /// Removes groups in parallel, and each group's objects in order. Returns their size.
+    fn remove<'a>(&self, groups: impl Iterator<Item = &'a [&'a Held]> + Send) -> Result<u64> {
+        let remove = |held: &&Held| self.act(|| self.cluster.remove(held)).map(|_| held.size);
+        let sizes = parallel::map(groups, self.cluster.repository().lookups(), |group| {
+            group.iter().map(remove).sum::<pgreel_repo::Result<u64>>()
+        })?;
+        Ok(sizes.into_iter().sum())
+    }
+
+    fn remove_notes<N: Note>(&self, is_stale: impl Fn(&str) -> bool) -> Result<()> {
+        for note in self.cluster.list_notes::<N>()?.iter().filter(|note| is_stale(&note.name)) {
+            self.act(|| self.cluster.delete_note::<N>(&note.name))?;
+        }
+        Ok(())
+    }
+}

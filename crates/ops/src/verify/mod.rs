@@ -1,0 +1,217 @@
+//! `verify`: reads every object back, and says what any damage costs.
+//!
+//! What it finds is left as notes, so that `status` shows it, `expire` does not count on it, and no new backup shares it.
+
+mod backups;
+mod wal;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use pgreel_repo::backup::{BackupId, BackupInfo};
+use pgreel_repo::{Cluster, Error, Held, Kind, Note, Repository, Role, SystemId, Work};
+use pgreel_wal::Timeline;
+use serde::Serialize;
+
+use crate::coverage::Coverage;
+use crate::notes::{self, LAST, Pin, Verification};
+use crate::status::{DamagedSegment, Gap, Loss, Reach, TimelineStatus};
+use crate::{Progress, choose_cluster, holdings, lock, parallel};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// Nothing is damaged or missing.
+    pub sound: bool,
+    /// Among the objects that belong to no readable cluster.
+    pub faults: Vec<Fault>,
+    pub clusters: Vec<ClusterReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ClusterReport {
+    pub system_id: SystemId,
+    pub sound: bool,
+    pub objects: u64,
+    pub stored_bytes: u64,
+    pub backups: u64,
+    pub segments: u64,
+    pub faults: Vec<Fault>,
+    pub broken_backups: Vec<BrokenBackup>,
+    pub missing_histories: Vec<Timeline>,
+    pub gaps: Vec<Gap>,
+    pub damage: Vec<DamagedSegment>,
+    /// What can still be recovered.
+    pub timelines: Vec<TimelineStatus>,
+}
+
+/// An object that is damaged or missing.
+#[derive(Debug, Serialize)]
+pub struct Fault {
+    pub object: String,
+    pub problem: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct BrokenBackup {
+    pub id: BackupId,
+    pub problem: String,
+    /// Absent if an earlier backup and the WAL make up for it, or if its place in time is unknown.
+    pub loss: Option<Loss>,
+}
+
+/// The problem of each object that has one, by key.
+#[derive(Default)]
+struct Faults(Mutex<BTreeMap<String, String>>);
+
+/// One cluster's verification.
+struct Check<'a> {
+    cluster: &'a Cluster,
+    faults: Faults,
+    progress: &'a dyn Progress,
+}
+
+/// Verifies the `wanted` cluster, or else every one. An outage is an error, and damage is a result.
+pub fn verify(repository: &Repository, wanted: Option<SystemId>, progress: &dyn Progress) -> Result<Report> {
+    let (faults, ids) = (Faults::default(), repository.cluster_ids()?);
+    faults.note(repository.check_keyring())?;
+    if faults.note(repository.first_cluster())? == Some(None) && !ids.is_empty() {
+        faults.note::<()>(Err(Error::Missing { key: "first-cluster".into() }))?;
+    }
+    let mut clusters = Vec::new();
+    if wanted.is_some() {
+        clusters.push(choose_cluster(repository, wanted)?);
+    } else if let Some(all) = faults.note(repository.clusters())? {
+        clusters = all;
+    } else {
+        for id in ids {
+            clusters.extend(faults.note(repository.cluster(id))?.flatten());
+        }
+    }
+    let run = |cluster| Check { cluster, faults: Faults::default(), progress }.run();
+    let clusters: Vec<ClusterReport> = clusters.iter().map(run).collect::<Result<_>>()?;
+    let faults = faults.take();
+    Ok(Report { sound: faults.is_empty() && clusters.iter().all(|cluster| cluster.sound), faults, clusters })
+}
+
+impl Check<'_> {
+    fn run(self) -> Result<ClusterReport> {
+        let cluster = self.cluster;
+        // A repository that can only be read can still be verified.
+        let _lease = cluster.lease(Work::Verify).inspect_err(|error| tracing::debug!("no lease: {error}"));
+        let pins = notes::backups_with::<Pin>(cluster)?;
+        // Backups first: all that a listed one uses is then among the objects.
+        let mut coverage = Coverage::take(cluster)?;
+        let objects = holdings::list(cluster)?;
+        let stored_bytes = objects.iter().map(|held| held.size).sum();
+        self.progress.begin("verifying", stored_bytes);
+
+        let stands_alone = |held: &&Held| {
+            matches!(held.kind, Kind::Other | Kind::Draft | Kind::Wal(_, Role::Superseded | Role::DamageNote))
+        };
+        self.read_back(objects.iter().filter(stands_alone))?;
+        coverage.damage = wal::check(&self, &coverage, &objects)?;
+        coverage.verification = None;
+        let mut broken = coverage.broken_backups();
+        let mut damaged = backups::check(&self, &coverage.inventory, &objects)?;
+        let inventory = &coverage.inventory;
+        let listed = inventory.backups.iter().map(|info| &info.id);
+        let listed: BTreeSet<_> = listed.chain(inventory.unreadable.iter().map(|(id, _)| id)).collect();
+        for id in pins.iter().filter(|id| !listed.contains(id)) {
+            damaged.insert(id.clone(), "it is pinned, but its manifest is missing".into());
+        }
+        // Faults of WAL are not listed in the note: they have their own, which a repair removes at once.
+        let broken_backups = damaged.keys().cloned().collect();
+        broken.extend(damaged);
+
+        let Reach { timelines, gaps, damage } = Reach::of(&coverage, &broken)?;
+        let describe = |(id, problem): (BackupId, String)| {
+            let info = inventory.backups.iter().find(|info| info.id == id);
+            BrokenBackup { loss: info.and_then(|info| loss_of(info, &coverage, &timelines)), id, problem }
+        };
+        let (faults, missing_histories) = (self.faults.take(), coverage.without_history.clone());
+        let counts = [faults.len(), broken.len(), missing_histories.len(), gaps.len(), damage.len()];
+        let sound = counts == [0; 5];
+        cluster.repository().confirm_present()?;
+        self.leave(LAST, Some(&Verification { time: Timestamp::now(), success: sound, broken_backups }));
+        Ok(ClusterReport {
+            system_id: cluster.identity().system_id,
+            sound,
+            objects: objects.len() as u64,
+            stored_bytes,
+            backups: listed.len() as u64,
+            segments: inventory.segments.len() as u64,
+            faults,
+            broken_backups: broken.into_iter().map(describe).collect(),
+            missing_histories,
+            gaps,
+            damage,
+            timelines,
+        })
+    }
+
+    /// Checks objects for which nothing else has a use.
+    fn read_back<'a>(&self, objects: impl Iterator<Item = &'a Held> + Send) -> Result<()> {
+        parallel::map(objects, self.cluster.repository().transfers(), |held| {
+            self.progress.advance(held.size);
+            self.faults.note(self.cluster.check(held))
+        })?;
+        Ok(())
+    }
+
+    /// Writes or removes a note. The result of verifying stands even if that fails.
+    fn leave<N: Note>(&self, name: &str, note: Option<&N>) {
+        let left = match note {
+            Some(note) => self.cluster.put_note(name, note),
+            None => self.cluster.delete_note::<N>(name),
+        };
+        if let Err(error) = left {
+            tracing::warn!("the result is not recorded in the repository: {error}");
+        }
+    }
+}
+
+/// The span that only this backup could have restored.
+fn loss_of(backup: &BackupInfo, coverage: &Coverage, timelines: &[TimelineStatus]) -> Option<Loss> {
+    let leading = coverage.lines.iter().zip(timelines).filter(|(line, _)| line.route.leads_from(backup));
+    let covers = |status: &TimelineStatus| {
+        status.windows.iter().any(|window| (window.start_lsn..=window.end_lsn).contains(&backup.end_lsn))
+    };
+    if leading.clone().any(|(_, status)| covers(status)) {
+        return None;
+    }
+    let lost_until = leading.filter_map(|(_, status)| status.loss_at(backup.end_lsn).lost_until).min();
+    Some(Loss { lost_from: Some(backup.time), lost_until })
+}
+
+impl Faults {
+    /// Takes note of damage, and passes on any other error.
+    fn note<T>(&self, result: pgreel_repo::Result<T>) -> pgreel_repo::Result<Option<T>> {
+        match result {
+            Err(error) if error.is_loss() => {
+                self.add(&error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// Returns the object's key.
+    fn add(&self, loss: &Error) -> String {
+        let (key, problem) = match loss {
+            Error::Damaged { key, reason } => (key.clone(), reason.clone()),
+            Error::Missing { key } => (key.clone(), "it is missing".into()),
+            other => (String::new(), other.to_string()),
+        };
+        lock(&self.0).entry(key.clone()).or_insert(problem);
+        key
+    }
+
+    fn take(&self) -> Vec<Fault> {
+        std::mem::take(&mut *lock(&self.0))
+            .into_iter()
+            .map(|(object, problem)| Fault { object, problem })
+            .collect()
+    }
+}

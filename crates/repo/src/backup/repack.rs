@@ -1,0 +1,133 @@
+//! Whole packs: reading them back, rewriting them without their dead extents, and removing them.
+
+use pgreel_codec::Codec;
+
+use super::pack::{MAX_SLOTS, PackBuilder};
+use super::pack_reader::OpenPack;
+use super::{ListedPack, Packs};
+use crate::{Cluster, Error, Result};
+
+/// Some of a pack's slots, at a bit each.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Slots(Vec<u64>);
+
+impl Slots {
+    /// A slot that no pack can have is left out.
+    pub fn insert(&mut self, slot: u32) {
+        if slot < MAX_SLOTS {
+            let word = slot as usize / 64;
+            self.0.resize(self.0.len().max(word + 1), 0);
+            self.0[word] |= 1 << (slot % 64);
+        }
+    }
+
+    pub fn contains(&self, slot: u32) -> bool {
+        self.0.get(slot as usize / 64).is_some_and(|word| word >> (slot % 64) & 1 != 0)
+    }
+}
+
+impl Cluster {
+    pub fn key_of_pack(&self, pack: &ListedPack) -> String {
+        self.pack_key(pack.id, pack.generation)
+    }
+
+    /// How much of a pack's content lies in these slots, from 0 to 1, for the price of one small read.
+    pub fn live_share(&self, pack: &ListedPack, live: &Slots) -> Result<f64> {
+        let (mut used, mut all) = (0, 0);
+        for run in Packs::only(self, pack).open(pack.id)?.index.iter().flatten() {
+            let count = (run.first..run.first + run.count).filter(|&slot| live.contains(slot)).count();
+            used += count as u64 * u64::from(run.len);
+            all += u64::from(run.count) * u64::from(run.len);
+        }
+        Ok(used as f64 / all.max(1) as f64)
+    }
+
+    /// Shows `visit` each slot with its extent, and whether that was coded as a page. It goes on past a damaged frame,
+    /// as a restore that needs only the others would, and reports the damage at the end.
+    pub fn scan_pack(&self, pack: &ListedPack, mut visit: impl FnMut(u32, &[u8], bool)) -> Result<()> {
+        let (shared, OpenPack { head, index }) = (self.shared(), Packs::only(self, pack).open(pack.id)?);
+        let bytes =
+            shared.store.get(&head.key, None)?.ok_or_else(|| Error::Missing { key: head.key.clone() })?;
+        let mut damage = (bytes.len() as u64 != head.object_len()).then(|| {
+            Error::damaged(
+                &head.key,
+                format!("it has {} bytes instead of {}", bytes.len(), head.object_len()),
+            )
+        });
+        let mut content = Vec::new();
+        for (frame, runs) in index.iter().enumerate() {
+            let decoded = head.decode(
+                &shared.secrets,
+                &mut shared.jobs.take().framer,
+                frame,
+                (0, &bytes),
+                &mut content,
+            );
+            match decoded {
+                Err(error) if error.is_loss() => {
+                    damage.get_or_insert(error);
+                    continue;
+                }
+                decoded => decoded?,
+            }
+            let (mut rest, is_page) = (content.as_slice(), head.frames[frame].codec == Codec::Pages.id());
+            for run in runs {
+                for slot in run.first..run.first + run.count {
+                    let (extent, after) = rest.split_at(run.len.into());
+                    visit(slot, extent, is_page);
+                    rest = after;
+                }
+            }
+        }
+        damage.map_or(Ok(()), Err)
+    }
+
+    /// Reads a pack back, and fails unless it has all of these slots. Returns a digest of what they hold.
+    pub fn check_pack(&self, pack: &ListedPack, live: &Slots) -> Result<u128> {
+        self.scan_live(pack, live, |_, _, _| {})
+    }
+
+    fn scan_live(
+        &self,
+        pack: &ListedPack,
+        live: &Slots,
+        mut visit: impl FnMut(u32, &[u8], bool),
+    ) -> Result<u128> {
+        let (mut found, mut digest) = (Slots::default(), 0u128);
+        self.scan_pack(pack, |slot, extent, is_page| {
+            if live.contains(slot) {
+                found.insert(slot);
+                // A sum, since a rewritten pack may hold its frames in another order.
+                let hash = u128::from_le_bytes(self.hash_extent(extent));
+                digest = digest.wrapping_add(hash.wrapping_mul(u128::from(slot) * 2 + 1));
+                visit(slot, extent, is_page);
+            }
+        })?;
+        if found != *live {
+            return Err(Error::damaged(&self.key_of_pack(pack), "it lacks an extent that a backup needs"));
+        }
+        Ok(digest)
+    }
+
+    /// Writes a pack's next generation, with only these slots, and reads it back. Returns its size. The caller may then
+    /// remove the old one.
+    pub fn repack(&self, pack: &ListedPack, live: &Slots) -> Result<u64> {
+        let next = ListedPack { generation: pack.generation.saturating_add(1), ..*pack };
+        let mut builder = PackBuilder::new(self, next.id, next.generation);
+        let digest =
+            self.scan_live(pack, live, |slot, extent, is_page| _ = builder.add(slot, extent, is_page))?;
+        let size = builder.store()?;
+        let fault = match self.check_pack(&next, live) {
+            Ok(found) if found == digest => return Ok(size),
+            Ok(_) => Error::damaged(&self.key_of_pack(&next), "it does not hold what was written"),
+            Err(error) => error,
+        };
+        // Readers take the newest generation, so one that is not known to be sound must not stay.
+        self.shared().store.delete(&self.key_of_pack(&next))?;
+        Err(fault)
+    }
+
+    pub fn remove_pack(&self, pack: &ListedPack) -> Result<()> {
+        self.shared().store.discard(&self.key_of_pack(pack))
+    }
+}
