@@ -59,11 +59,13 @@ impl Coverage {
             });
             anyhow::Ok((segment, damage))
         })?;
+        let lines: Vec<Line> = lines.into_iter().flatten().collect();
+        let of_tails = lines.iter().flat_map(|line| line.route.damaged_tails());
         Ok(Coverage {
+            damage: damage.into_iter().chain(of_tails).collect(),
             cluster: cluster.clone(),
-            lines: lines.into_iter().flatten().collect(),
+            lines,
             without_history,
-            damage: damage.into_iter().collect(),
             // After the listings: `expire` moves it before it deletes, so it explains whatever they lack.
             horizon: notes::readable(cluster, LAST)?.unwrap_or_default(),
             verification: notes::readable(cluster, LAST)?,
@@ -178,7 +180,12 @@ impl Line {
             }
         }
         match line.route.find_end(inventory) {
-            Ok(last) => stored.extend(last.map(|last| last..=last)),
+            Ok(last) => {
+                let (route, tails) = (&line.route, inventory.tails.iter().map(|tail| tail.segment));
+                let whole =
+                    tails.filter(|&at| route.segment(at.number) == at && !route.is_cut_short(at.number));
+                stored.extend(whole.map(|at| at.number).chain(last).map(|number| number..=number));
+            }
             Err(error) if is_outage(&error) => return Err(error),
             // An unfinished segment that cannot be read extends nothing.
             Err(_) => {}

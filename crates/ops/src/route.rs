@@ -128,6 +128,18 @@ impl Route {
         self.unfinished.get(&number).map(|part| &part.file)
     }
 
+    /// Whether only the beginning of this segment is stored.
+    pub(crate) fn is_cut_short(&self, number: u64) -> bool {
+        self.unfinished.get(&number).is_some_and(|part| !part.complete)
+    }
+
+    /// The streamed tails on the route that cannot be read to their end.
+    pub(crate) fn damaged_tails(&self) -> impl Iterator<Item = (Segment, Damage)> {
+        self.unfinished
+            .iter()
+            .filter_map(|(&number, part)| Some((self.segment(number), part.damage.clone()?)))
+    }
+
     /// What it means that the records of a segment break off.
     fn broken<T>(&self, number: u64, damage: Damage) -> WalkEnd<T> {
         let segment = self.segment(number);

@@ -5,7 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use pgreel_testkit::{Cluster, copy_tree, file_names, newest, scratch};
+use pgreel_testkit::{Cluster, Receiver, copy_tree, file_names, newest, scratch};
 use serde_json::json;
 
 use crate::crafted::Crafted;
@@ -170,4 +170,30 @@ fn segments_that_do_not_fit_together_are_found_though_each_is_sound() {
     repo.push(&theirs.paths[..1]).success();
     repo.pgreel.run(["verify"]).success();
     assert_eq!(damage(), json!([]));
+}
+
+#[test]
+fn a_streamed_tail_extends_the_window_and_is_verified() {
+    let repo = Repo::new();
+    let server = Cluster::builder(&newest()).segment_size_mb(1).start();
+    let mut receiver = Receiver::attach(&repo.pgreel, &server);
+    repo.backup(&server, &[]);
+    for n in [1, 2] {
+        mark(&server, n);
+        receiver.catch_up_with(&server);
+    }
+    receiver.stop(pgreel_testkit::process::Signal::SIGINT);
+    repo.pgreel.run(["expire", "--keep", "1"]).success();
+    repo.pgreel.run(["verify"]).success();
+    let status = || repo.pgreel.json(["status"])["clusters"][0].clone();
+    let line = status()["timelines"][0].clone();
+    let (name, end) = (line["unfinished_segment"].as_str().unwrap(), &line["windows"][0]["end_time"]);
+    let covered =
+        format!("select pg_walfile_name('{}') = '{name}'", line["windows"][0]["end_lsn"].as_str().unwrap());
+    assert!(server.sql(covered) == "t" && *end != line["windows"][0]["start_time"], "{line}");
+
+    let pieces = files_under(&repo.object("cluster").with_file_name("tail"));
+    flip(pieces.iter().filter(|path| path.to_str().unwrap().contains(name)).min().unwrap(), 100);
+    repo.pgreel.run(["verify"]).code(1).stdout_has(&format!("damage: {name} has"));
+    assert_eq!(status()["damage"][0]["segment"], name);
 }

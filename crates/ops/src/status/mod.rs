@@ -109,6 +109,7 @@ fn of_cluster(cluster: &Cluster, current: bool, now: Timestamp) -> Result<Cluste
 
     let last_backup_time = backups.iter().rfind(|backup| backup.restorable).map(|backup| backup.info.time);
     let archived = inventory.segments.iter().map(|segment| segment.modified);
+    let archived = archived.chain(inventory.tails.iter().map(|tail| tail.modified));
     let last_wal_time = archived.chain(timelines.iter().filter_map(|line| line.unfinished_time)).max();
     let age = |time: Timestamp| now.duration_since(time).as_secs().max(0) as u64;
     let faultless =

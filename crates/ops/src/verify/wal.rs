@@ -20,7 +20,7 @@ pub(super) fn check(
 ) -> Result<BTreeMap<Segment, Damage>> {
     let (cluster, parts_read) = (check.cluster, Mutex::new(HashSet::new()));
     let opened = |file: &StoredFile| lock(&parts_read).extend(file.part_keys());
-    let damage = segments(check, coverage, &opened)?;
+    let mut damage = segments(check, coverage, &opened)?;
 
     parallel::map(cluster.other_files()?, cluster.repository().transfers(), |file| {
         check.progress.advance(file.stored_bytes);
@@ -37,7 +37,21 @@ pub(super) fn check(
             check.leave(&cluster.name_of(segment).to_string(), damage.get(&segment));
         }
     }
+    tails(check, coverage)?;
+    damage.extend(coverage.lines.iter().flat_map(|line| line.route.damaged_tails()));
     Ok(damage)
+}
+
+fn tails(check: &Check, coverage: &Coverage) -> Result<()> {
+    let cluster = check.cluster;
+    parallel::map(&coverage.inventory.tails, cluster.repository().transfers(), |listed| {
+        let read = cluster.open_tail(listed.segment)?.map_or(Ok(()), |tail| tail.check());
+        check.progress.advance(listed.stored_bytes);
+        // Once its segment is archived, a tail is of no use, and may be half removed.
+        let superseded = read.is_err() && matches!(cluster.summary(listed.segment), Ok(Some(_)));
+        check.faults.note(if superseded { Ok(()) } else { read })
+    })?;
+    Ok(())
 }
 
 fn segments(
