@@ -8,8 +8,8 @@ use super::live::{Live, Pack};
 use super::{Remover, Report};
 use crate::{Progress, parallel};
 
-/// A pack is rewritten if less of it is live. So dead extents never take more room than live ones, and rewriting never
-/// writes more than it frees.
+/// A pack is rewritten if less of it is live. So dead extents take about as much room as live ones at most, and
+/// rewriting frees about as much as it writes at least.
 const WORTH_KEEPING: f64 = 0.5;
 
 pub(super) fn tidy(

@@ -2,7 +2,7 @@
 
 use pgreel_codec::Codec;
 
-use super::pack::{MAX_SLOTS, PackBuilder};
+use super::pack::{MAX_SLOTS, PackBuilder, Run};
 use super::pack_reader::OpenPack;
 use super::{ListedPack, Packs};
 use crate::{Cluster, Error, Result};
@@ -31,13 +31,19 @@ impl Cluster {
         self.pack_key(pack.id, pack.generation)
     }
 
-    /// How much of a pack's content lies in these slots, from 0 to 1, for the price of one small read.
+    /// About how much of a pack's stored size is due to these slots, from 0 to 1, for the price of one small read.
+    /// Frames count by their compressed size, since one may shrink ten times as much as another.
     pub fn live_share(&self, pack: &ListedPack, live: &Slots) -> Result<f64> {
+        let OpenPack { head, index } = Packs::only(self, pack).open(pack.id)?;
         let (mut used, mut all) = (0, 0);
-        for run in Packs::only(self, pack).open(pack.id)?.index.iter().flatten() {
-            let count = (run.first..run.first + run.count).filter(|&slot| live.contains(slot)).count();
-            used += count as u64 * u64::from(run.len);
-            all += u64::from(run.count) * u64::from(run.len);
+        for (runs, frame) in index.iter().zip(&head.frames) {
+            let live_bytes = |run: &Run| {
+                let count = (run.first..run.first + run.count).filter(|&slot| live.contains(slot)).count();
+                count as u64 * u64::from(run.len)
+            };
+            let (bytes, packed) = (runs.iter().map(live_bytes).sum::<u64>(), u64::from(frame.packed_len));
+            used += packed.saturating_mul(bytes) / u64::from(frame.content.len.max(1));
+            all += packed;
         }
         Ok(used as f64 / all.max(1) as f64)
     }
