@@ -50,6 +50,27 @@ fn no_confirmed_commit_is_lost_to_kill_9() {
 }
 
 #[test]
+fn two_receivers_share_a_repository_and_either_is_enough() {
+    let (repo, mut server) = (Repo::new(), small_server().start());
+    let start = |name| {
+        let pgreel = repo.pgreel.server(&server).env("PGAPPNAME", name);
+        Receiver::start(&pgreel, &["--synchronous", "--slot", name])
+    };
+    let (one, other) = (start("one"), start("other"));
+    server.set("synchronous_standby_names", "ANY 1 (one, other)");
+    server.reload();
+    server.wait_until("(select count(*) from pg_stat_replication where sync_state = 'quorum') = 2");
+    repo.backup(&server, &[]);
+    server.sql("create table t as select g, md5(g::text) from generate_series(1, 30000) g");
+    mark(&server, 1);
+    one.kill();
+    mark(&server, 2);
+    server.kill();
+    other.stop(Signal::SIGTERM);
+    assert_eq!(marks(&repo.recover(&newest(), &[])), "1,2");
+}
+
+#[test]
 fn a_failover_is_followed_and_the_old_branch_is_kept() {
     let repo = Repo::new();
     let mut primary = small_server().start();

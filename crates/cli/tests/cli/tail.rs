@@ -142,6 +142,11 @@ fn two_writers_join_their_wal_only_where_it_is_the_same() {
     tails.cluster.delete_tail(&tails.cluster.tails().unwrap()[0]).unwrap();
     assert_eq!(tails.cluster.tails().unwrap(), []);
     assert!(one.append(SEGMENT, 8, b"lost").is_err(), "a write to a deleted file is not durable");
+
+    // Nothing more is written to a finished segment, whose tail is about to go.
+    let mut writer = tails.write(0, &[b"a", &vec![0; (1 << 20) - 1]]);
+    tails.cluster.delete_tail(&tails.cluster.tails().unwrap()[0]).unwrap();
+    writer.settle().unwrap();
 }
 
 #[test]
@@ -199,7 +204,14 @@ fn a_restore_leads_through_tails_in_a_row_and_stops_at_a_damaged_one() {
     assert!(report["native_wal_bytes"].as_u64().unwrap() > 1 << 20, "{report}");
     copy.recover();
     assert_eq!(marks(&copy), "1,2,3,4");
+    let status = || repo.pgreel.run(["status", "--json"]).json()["clusters"][0].take();
+    let sound = status();
+    assert_eq!(sound["healthy"], true, "{sound}");
+    assert_eq!(sound["timelines"][0]["unfinished_segment"], last.as_str());
+    assert_eq!(sound["timelines"][0]["windows"][0]["end_lsn"], report["stop_lsn"]);
+
     flip(pieces(&repo, &last).last().unwrap(), before_last_commit + 30);
+    assert_eq!(status()["damage"][0]["segment"], last.as_str());
     repo.pgreel.run(["restore", &repo.fresh_directory()]).code(1).stderr_has("a hole in its streamed tail");
     assert_eq!(marks(&repo.recover(&newest(), &["--stop-at-gap", "--replay", "postgres"])), "1,2,3");
 

@@ -89,7 +89,8 @@ impl TailWriter {
     }
 
     fn keep_open(&mut self, open: Open) {
-        // A full frame's piece is closed.
-        self.open = Some(open).filter(|open| !open.end.is_multiple_of(FRAME_LEN));
+        // A piece ends with its frame, and a finished segment's pieces may be removed at any moment.
+        let frame_len = FRAME_LEN.min(self.cluster.segment_size().bytes() as usize);
+        self.open = Some(open).filter(|open| !open.end.is_multiple_of(frame_len));
     }
 }
