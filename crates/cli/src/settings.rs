@@ -255,6 +255,12 @@ impl Settings {
     pub fn program(&self, repository: &Repository) -> Result<Vec<OsString>> {
         let mut words = vec![executable()?.into(), "--repo".into(), repository.location().to_string().into()];
         words.extend(self.path.iter().flat_map(|path| ["--config".into(), path.into()]));
+        if let Some(variable) = self.file.storage.secret_variable(repository.location()) {
+            tracing::warn!(
+                "the server will need {variable} and the store's other variables in its environment\n  \
+                 hint: under systemd it has none of yours. The [storage] table of a settings file can name files instead."
+            );
+        }
         if repository.master_key().is_some() {
             match self.key_file()?.filter(|path| repository.is_opened_by(path)) {
                 Some(path) => words.extend(["--key-file".into(), path.into()]),

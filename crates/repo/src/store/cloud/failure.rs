@@ -112,7 +112,9 @@ impl Failure {
                      hint: set the cloud's usual variables, or name files with the keys under [storage] in the settings file."
                 );
             }
-            Cause::Reply { status: 301 | 307 | 400, region: Some(region), .. } => {
+            Cause::Reply { status, code, region: Some(region), .. }
+                if matches!(status, 301 | 307) || code == "AuthorizationHeaderMalformed" =>
+            {
                 &format!("the bucket is in {region}. Set AWS_REGION, or region under [storage].")
             }
             Cause::Reply { status, code, .. } => match (status, code.as_str()) {

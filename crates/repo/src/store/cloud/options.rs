@@ -7,6 +7,8 @@ use reqwest::Url;
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
+use crate::Location;
+
 /// How to reach a bucket. Each cloud's own variables outrank it. It names the files that hold secrets, and holds none.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,6 +56,33 @@ impl StoreOptions {
         ];
         paths.into_iter().flatten().for_each(|path| *path = folder.join(&*path));
         self
+    }
+
+    /// The variable that this process logs in with, if the settings name no credentials that could stand in for it.
+    pub fn secret_variable(&self, location: &Location) -> Option<&'static str> {
+        let Location::Bucket { scheme, .. } = location else { return None };
+        let (names, files): (&[&str], &[&Option<PathBuf>]) = match scheme.as_str() {
+            "s3" if self.profile.is_some() => return None,
+            "s3" => (&["AWS_SECRET_ACCESS_KEY", "AWS_PROFILE"], &[&self.secret_access_key_file]),
+            "az" => (
+                &[
+                    "AZURE_STORAGE_KEY",
+                    "AZURE_STORAGE_ACCOUNT_KEY",
+                    "AZURE_STORAGE_SAS_TOKEN",
+                    "AZURE_STORAGE_CONNECTION_STRING",
+                    "AZURE_CLIENT_SECRET",
+                ],
+                &[
+                    &self.account_key_file,
+                    &self.sas_token_file,
+                    &self.connection_string_file,
+                    &self.client_secret_file,
+                ],
+            ),
+            _ => (&["GOOGLE_APPLICATION_CREDENTIALS"], &[&self.service_account_file]),
+        };
+        let in_use = names.iter().copied().find(|name| variable(&[name]).is_some());
+        in_use.filter(|_| files.iter().all(|file| file.is_none()))
     }
 
     pub(super) fn patience(&self) -> Result<Duration, String> {
