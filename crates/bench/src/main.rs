@@ -9,6 +9,7 @@ mod corpus;
 mod crashes;
 mod crc;
 mod end_to_end;
+mod faults;
 mod inspect;
 mod native;
 mod pglz;
@@ -46,6 +47,8 @@ enum Benchmark {
     Soak(soak::Args),
     /// `wal stats` beside pg_waldump, and `wal events` over a long archive
     Inspect(inspect::Args),
+    /// Run seeded schedules of store faults and kill -9
+    Faults(faults::Args),
     /// CRC-32C against slice-by-8, and the record writer's speed
     Crc(crc::Args),
     /// pglz against the server's own C
@@ -65,6 +68,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Oracle(args) => run_oracle::run(&args),
         Benchmark::Soak(args) => soak::run(&args),
         Benchmark::Inspect(args) => inspect::run(&args),
+        Benchmark::Faults(args) => faults::run(&args),
         Benchmark::Crc(args) => crc::run(&args),
         Benchmark::Pglz(args) => pglz::run(&args),
     }

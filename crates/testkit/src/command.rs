@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Output, Stdio};
 use std::sync::LazyLock;
 use std::{fmt, fs};
 
@@ -60,15 +60,8 @@ pub trait Run {
 impl Run for Command {
     #[track_caller]
     fn outcome(&mut self) -> Outcome {
-        let words = std::iter::once(self.get_program()).chain(self.get_args());
-        let line = words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ");
-        let output = self.output().unwrap_or_else(|error| panic!("cannot run `{line}`: {error}"));
-        Outcome {
-            line,
-            status: output.status,
-            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
-            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
-        }
+        let output = self.output().unwrap_or_else(|error| panic!("cannot run `{}`: {error}", line_of(self)));
+        Outcome::of(self, output)
     }
 
     fn input(&mut self, input: impl AsRef<[u8]>) -> &mut Self {
@@ -87,7 +80,21 @@ pub struct Outcome {
     pub stderr: String,
 }
 
+fn line_of(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")
+}
+
 impl Outcome {
+    pub(crate) fn of(command: &Command, output: Output) -> Self {
+        Self {
+            line: line_of(command),
+            status: output.status,
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        }
+    }
+
     #[track_caller]
     pub fn success(self) -> Self {
         self.code(0)

@@ -2,7 +2,8 @@
 //!
 //! [`tools`] finds or installs a [`Postgres`]. A [`Cluster`] is a throwaway server of that version, and
 //! [`Pgreel`] runs the binary under test. A [`Corpus`] is a base backup with the WAL of a [`Workload`].
-//! [`Minio`] and [`Azurite`] are object stores on loopback, and a [`FaultyProxy`] makes the first misbehave.
+//! [`Minio`] and [`Azurite`] are object stores on loopback, and a [`FaultyProxy`] makes them misbehave.
+//! A [`Miniature`] is a few tiny backups with their WAL, which [`faults`] stores under seeded faults.
 //!
 //! ```no_run
 //! use pgreel_testkit::{Cluster, majors};
@@ -36,8 +37,10 @@ mod cluster;
 mod command;
 mod corpus;
 mod crashes;
+pub mod faults;
 mod files;
 mod majors;
+mod miniature;
 mod pgreel;
 pub mod process;
 mod receiver;
@@ -56,6 +59,7 @@ pub use corpus::{Corpus, Options};
 pub use crashes::{Crash, Crashes};
 pub use files::{copy_tree, file_names, is_segment_name, tree_size};
 pub use majors::{MAJORS, in_ci, majors, newest, requested_majors, with_major};
+pub use miniature::Miniature;
 pub use pgreel::Pgreel;
 pub use receiver::Receiver;
 pub use store::{Azurite, Fault, FaultyProxy, Minio, Request};

@@ -62,7 +62,22 @@ impl Pgreel {
 
     /// The command, to add arguments to or to spawn.
     pub fn command(&self) -> Command {
-        let mut command = crate::command(&self.path);
+        self.with_variables(crate::command(&self.path))
+    }
+
+    /// The command, unable to make a file longer than this many blocks of 512 bytes. A write beyond that fails if it
+    /// `survives`, and ends it otherwise.
+    pub fn with_file_limit(&self, blocks: u32, survives: bool) -> Command {
+        let trap = if survives { "trap '' XFSZ;" } else { "" };
+        let mut shell = self.with_variables(crate::command("sh"));
+        shell
+            .arg("-c")
+            .arg(format!(r#"{trap} ulimit -c 0; ulimit -f {blocks}; exec "$0" "$@""#))
+            .arg(&self.path);
+        shell
+    }
+
+    fn with_variables(&self, mut command: Command) -> Command {
         // Without a server of the test's own, libpq's default would be one of the developer's.
         command.env("PGHOST", crate::cache().join("home")).envs(self.env.iter().cloned());
         command

@@ -20,6 +20,7 @@ Usage: cargo xtask TASK [ARGS]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
   soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
   deb                   Build the Debian package
+  faults [N] [--seed S] Push, back up and expire under store faults and kill -9 [default: 1000 schedules]
   corpus NAME...        Record workloads for the benchmarks ahead of time
   fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
 
@@ -38,7 +39,7 @@ fn main() -> ExitCode {
         ["deb"] => deb::build().map(|package| println!("{}", package.display())),
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
-        ["oracle" | "crashes" | "corpus" | "soak", ..] => bench::run(&args),
+        ["oracle" | "crashes" | "faults" | "corpus" | "soak", ..] => bench::run(&args),
         ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

@@ -3,6 +3,7 @@
 mod archiver;
 mod backups;
 mod crafted;
+mod faults;
 mod fetching;
 mod guide;
 mod incrementals;
@@ -16,6 +17,7 @@ mod retention;
 mod round_trip;
 mod settings;
 mod status;
+mod storage;
 mod support;
 mod tail;
 mod targets;

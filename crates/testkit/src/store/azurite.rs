@@ -47,8 +47,12 @@ impl Azurite {
         this
     }
 
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     pub fn endpoint(&self) -> String {
-        format!("http://127.0.0.1:{}/{}", self.port, Self::ACCOUNT)
+        endpoint(self.port)
     }
 
     /// The location of a repository in the container.
@@ -58,11 +62,18 @@ impl Azurite {
 
     /// The `AZURE_*` variables that reach this server.
     pub fn env(&self) -> Vec<(&'static str, String)> {
-        vec![
-            ("AZURE_STORAGE_ENDPOINT", self.endpoint()),
-            ("AZURE_ALLOW_HTTP", "true".to_owned()),
-            ("AZURE_STORAGE_ACCOUNT_NAME", Self::ACCOUNT.to_owned()),
-            ("AZURE_STORAGE_ACCOUNT_KEY", Self::KEY.to_owned()),
-        ]
+        env(self.port)
     }
+}
+
+fn endpoint(port: u16) -> String {
+    format!("http://127.0.0.1:{port}/{}", Azurite::ACCOUNT)
+}
+
+pub(super) fn env(port: u16) -> Vec<(&'static str, String)> {
+    vec![
+        ("AZURE_STORAGE_ENDPOINT", endpoint(port)),
+        ("AZURE_STORAGE_ACCOUNT_NAME", Azurite::ACCOUNT.to_owned()),
+        ("AZURE_STORAGE_ACCOUNT_KEY", Azurite::KEY.to_owned()),
+    ]
 }

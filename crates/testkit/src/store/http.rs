@@ -1,4 +1,4 @@
-//! As much HTTP/1.1 as passes between an S3 client and MinIO.
+//! As much HTTP/1.1 as passes between a client and MinIO or Azurite.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, TcpStream};
 #[derive(Debug, Clone)]
 pub(super) struct Message {
     pub first_line: String,
-    headers: Vec<(String, String)>,
+    pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
 }
 

@@ -1,7 +1,7 @@
-//! Shortens a page of an S3 listing.
+//! Shortens a page of a listing.
 //!
 //! The request cannot be given a `max-keys`, because its query is signed. So the reply is cut instead, and
-//! given the token with which MinIO continues after a name: that name in Base64.
+//! given the token with which MinIO continues after a name: that name in Base64. Azurite takes the name as it is.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -9,7 +9,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 pub(super) fn shorten(page: &str, limit: usize) -> Option<String> {
     let mut page = page.to_owned();
     let mut entries = Vec::new();
-    for (tag, name_tag) in [("Contents", "Key"), ("CommonPrefixes", "Prefix")] {
+    let kinds = [("Contents", "Key"), ("CommonPrefixes", "Prefix"), ("Blob", "Name"), ("BlobPrefix", "Name")];
+    for (tag, name_tag) in kinds {
         while let Some(entry) = cut_element(&mut page, tag) {
             entries.push((cut_element(&mut entry.clone(), name_tag)?, format!("<{tag}>{entry}</{tag}>")));
         }
@@ -20,10 +21,18 @@ pub(super) fn shorten(page: &str, limit: usize) -> Option<String> {
     }
     entries.sort();
     entries.truncate(limit);
-    for tag in ["IsTruncated", "KeyCount", "NextContinuationToken"] {
+    for tag in ["IsTruncated", "KeyCount", "NextContinuationToken", "NextMarker"] {
         cut_element(&mut page, tag);
     }
-    let token = BASE64_STANDARD.encode(&entries.last()?.0);
+    let last = entries.last()?.0.clone();
+    if page.contains("</EnumerationResults>") {
+        // The tilde sorts after every name below a prefix.
+        let marker = if last.ends_with('/') { last + "~" } else { last };
+        let kept: String = entries.into_iter().map(|(_, element)| element).collect();
+        let end = format!("{kept}</Blobs><NextMarker>{marker}</NextMarker>");
+        return Some(page.replace("<NextMarker/>", "").replace("</Blobs>", &end));
+    }
+    let token = BASE64_STANDARD.encode(last);
     let mut kept = format!(
         "<IsTruncated>true</IsTruncated><KeyCount>{limit}</KeyCount>\
          <NextContinuationToken>{token}</NextContinuationToken>"

@@ -60,7 +60,6 @@ impl Minio {
 pub(super) fn env(port: u16) -> Vec<(&'static str, String)> {
     vec![
         ("AWS_ENDPOINT_URL", format!("http://127.0.0.1:{port}")),
-        ("AWS_ALLOW_HTTP", "true".to_owned()),
         ("AWS_ACCESS_KEY_ID", Minio::ACCESS_KEY.to_owned()),
         ("AWS_SECRET_ACCESS_KEY", Minio::SECRET_KEY.to_owned()),
         ("AWS_REGION", Minio::REGION.to_owned()),

@@ -1,14 +1,14 @@
-//! An S3 endpoint that misbehaves on demand.
+//! An S3 or Azure endpoint that misbehaves on demand.
 
-use std::io::{self, BufReader, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use super::http::{Message, exchange};
-use super::{Minio, listing, minio};
+use super::{Azurite, Minio, azurite, listing, minio};
 
 /// What goes wrong with one request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,13 +26,19 @@ pub enum Fault {
     /// Answers 200, blanks and an error document, as S3 may when it completes a multipart upload. The
     /// store sees nothing. Other requests, where S3 never does this, pass.
     ErrorDocument,
+    /// The same answer, to any request.
+    FalseSuccess,
+    /// Answers with this status and a web page, as a gateway in front of the store may. The store sees nothing.
+    WebPage(u16),
+    /// Reports success for a write whose condition failed, as a store that ignores conditions does.
+    IgnoreCondition,
     /// A page of a listing holds at most this many entries. Other requests pass.
     ShortList(usize),
 }
 
 impl Fault {
     /// The faults that a client should get past by trying again.
-    pub const TRANSIENT: [Self; 9] = [
+    pub const TRANSIENT: [Self; 10] = [
         Self::Status(429),
         Self::Status(500),
         Self::Status(503),
@@ -40,7 +46,8 @@ impl Fault {
         Self::DropRequest,
         Self::LoseReply,
         Self::CutBody,
-        Self::ErrorDocument,
+        Self::FalseSuccess,
+        Self::WebPage(502),
         Self::ShortList(2),
     ];
 }
@@ -51,12 +58,20 @@ pub struct Request {
     pub method: String,
     /// The path, bucket first, and the query.
     pub target: String,
+    pub headers: Vec<(String, String)>,
     pub body_len: usize,
 }
 
 impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers
+            .iter()
+            .find(|(found, _)| found.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value.as_str())
+    }
+
     pub fn is_list(&self) -> bool {
-        self.method == "GET" && self.target.contains("list-type=2")
+        self.method == "GET" && ["list-type=2", "comp=list"].iter().any(|word| self.target.contains(word))
     }
 
     pub fn completes_upload(&self) -> bool {
@@ -64,6 +79,7 @@ impl Request {
     }
 }
 
+type Env = fn(u16) -> Vec<(&'static str, String)>;
 type Rule = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
 #[derive(Default)]
@@ -71,6 +87,7 @@ struct State {
     rule: Option<Rule>,
     latency: Duration,
     history: Vec<(Request, Option<Fault>)>,
+    connections: usize,
     closed: bool,
 }
 
@@ -83,35 +100,48 @@ impl Shared {
     }
 }
 
-/// A loopback proxy in front of a [`Minio`]. It passes everything until it is given a rule; each rule
+/// A loopback proxy in front of a [`Minio`] or an [`Azurite`]. It passes everything until it is given a rule; each rule
 /// replaces the last.
 pub struct FaultyProxy {
     port: u16,
+    env: Env,
     state: Shared,
 }
 
 impl FaultyProxy {
     pub fn start(store: &Minio) -> Self {
+        Self::before(store.port(), minio::env)
+    }
+
+    pub fn start_for_azure(store: &Azurite) -> Self {
+        Self::before(store.port(), azurite::env)
+    }
+
+    fn before(upstream: u16, env: Env) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("bind a loopback port");
         let port = listener.local_addr().expect("a bound socket has an address").port();
-        let (upstream, state) = (store.port(), Shared::default());
+        let state = Shared::default();
         let shared = state.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !shared.lock().closed) {
                 let shared = shared.clone();
-                thread::spawn(move || serve(client, upstream, &shared));
+                shared.lock().connections += 1;
+                thread::spawn(move || {
+                    let _ = serve(client, upstream, &shared);
+                    shared.lock().connections -= 1;
+                });
             }
         });
-        Self { port, state }
+        Self { port, env, state }
     }
 
     pub fn port(&self) -> u16 {
         self.port
     }
 
-    /// The `AWS_*` variables that reach the store through this proxy.
+    /// The variables that reach the store through this proxy.
     pub fn env(&self) -> Vec<(&'static str, String)> {
-        minio::env(self.port)
+        (self.env)(self.port)
     }
 
     /// Like [`Minio::curl`], through this proxy.
@@ -139,6 +169,14 @@ impl FaultyProxy {
     /// Removes the rule.
     pub fn heal(&self) {
         self.state.lock().rule = None;
+    }
+
+    /// Waits until every client has hung up, and whatever a killed one had sent has been carried out.
+    pub fn settle(&self) {
+        // Connections are accepted in order, so once this one has been served all earlier ones are counted.
+        let mut probe = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).expect("reach the proxy");
+        let _ = probe.shutdown(Shutdown::Write).and_then(|()| probe.read(&mut [0]));
+        crate::wait_until("the proxy is idle", || self.state.lock().connections == 0);
     }
 
     /// Delays every request, on top of any fault.
@@ -177,7 +215,8 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
         message.read_body(&mut input)?;
         let mut words = message.first_line.split(' ').map(str::to_owned);
         let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-        let request = Request { method, target, body_len: message.body.len() };
+        let request =
+            Request { method, target, headers: message.headers.clone(), body_len: message.body.len() };
 
         let (fault, latency) = {
             let mut state = shared.lock();
@@ -197,7 +236,10 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
         let mut reply = match fault {
             Some(Fault::DropRequest) => return Ok(()),
             Some(Fault::Status(status)) => error_reply(status),
-            Some(Fault::ErrorDocument) => error_reply(200),
+            Some(Fault::ErrorDocument | Fault::FalseSuccess) => error_reply(200),
+            Some(Fault::WebPage(status)) => {
+                Message::new(&format!("HTTP/1.1 {status} Gateway"), &[], b"<html><p>Sorry.</p></html>".into())
+            }
             _ => exchange(upstream, &message)?,
         };
         match fault {
@@ -211,6 +253,9 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
                     reply.set_body(page.into());
                 }
             }
+            Some(Fault::IgnoreCondition) if reply.status() == Some(412) => {
+                reply = Message::new("HTTP/1.1 200 OK", &[("ETag", "\"0\"")], Vec::new());
+            }
             _ if request.method == "HEAD" => reply.body.clear(),
             _ => {}
         }
@@ -222,6 +267,7 @@ fn error_reply(status: u16) -> Message {
     let code = match status {
         403 => "AccessDenied",
         404 => "NoSuchKey",
+        409 => "ConditionalRequestConflict",
         429 | 503 => "SlowDown",
         _ => "InternalError",
     };

@@ -1,0 +1,56 @@
+//! Object stores, and what goes wrong with them. Every process here has static keys and a loopback endpoint.
+
+mod conformance;
+mod encryption;
+mod outages;
+mod settings;
+
+use pgreel_testkit::{FaultyProxy, Minio, Pgreel, TempDir, scratch};
+
+use crate::support::binary;
+
+/// A new repository in MinIO, behind a proxy.
+struct Bucket {
+    pgreel: Pgreel,
+    proxy: FaultyProxy,
+    minio: Minio,
+    scratch: TempDir,
+}
+
+impl Bucket {
+    fn new() -> Bucket {
+        let (pgreel, minio) = (binary(), Minio::start());
+        let proxy = FaultyProxy::start(&minio);
+        let pgreel = pgreel.repo(minio.url("repo")).envs(proxy.env());
+        pgreel.run(["init"]).success();
+        Bucket { pgreel, proxy, minio, scratch: scratch() }
+    }
+
+    /// The same program, but quick to give up.
+    fn impatient(&self) -> Pgreel {
+        self.pgreel.env("PGREEL_RETRY_SECONDS", "0.2")
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.scratch.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    /// Writes a file in the scratch directory, and returns its path.
+    fn write(&self, name: &str, content: &str) -> String {
+        let path = self.scratch.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
+        self.path(name)
+    }
+
+    /// A settings file that is all a server needs, with its keys in files beside it.
+    fn settings_file(&self, more: &str) -> String {
+        self.write("etc/keys/id", &format!("{}\n", Minio::ACCESS_KEY));
+        self.write("etc/keys/secret", &format!("\u{feff}{}\r\n", Minio::SECRET_KEY));
+        let (repo, port) = (self.minio.url("repo"), self.proxy.port());
+        let keys = "access_key_id_file = 'keys/id'\nsecret_access_key_file = 'keys/secret'";
+        let text =
+            format!("repo = '{repo}'\n[storage]\nendpoint = 'http://127.0.0.1:{port}'\n{keys}\n{more}");
+        self.write("etc/pgreel.toml", &text)
+    }
+}
