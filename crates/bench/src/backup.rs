@@ -84,6 +84,9 @@ fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Resul
             "full stores",
             "incremental",
             "it stores, of the full",
+            "merge",
+            "its time, of the full",
+            "it stores, of the full",
         ],
     );
     let mut baseline = None;
@@ -95,16 +98,28 @@ fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Resul
         eprintln!("Backing up with {tool}");
         let round = Round::measure(&tool, &source, jobs)?;
         let (full, restore) = *baseline.get_or_insert((round.full.time, round.restore));
-        table.row([
-            tool.to_string(),
-            seconds(round.full.time),
-            ratio(full.div_duration_f64(round.full.time), goal),
-            seconds(round.restore),
-            ratio(restore.div_duration_f64(round.restore), goal),
-            megabytes(round.full.stored),
-            seconds(round.incremental.time),
-            ratio(round.incremental.stored as f64 / round.full.stored as f64, share_goal),
-        ]);
+        let merge_goal = if matches!(share_goal, Target::None) { Target::None } else { Target::AtMost(0.1) };
+        let merge = round.merge.iter().flat_map(|merge| {
+            [
+                seconds(merge.time),
+                ratio(merge.time.div_duration_f64(round.full.time), merge_goal),
+                ratio(merge.stored as f64 / round.full.stored as f64, merge_goal),
+            ]
+        });
+        table.row(
+            [
+                tool.to_string(),
+                seconds(round.full.time),
+                ratio(full.div_duration_f64(round.full.time), goal),
+                seconds(round.restore),
+                ratio(restore.div_duration_f64(round.restore), goal),
+                megabytes(round.full.stored),
+                seconds(round.incremental.time),
+                ratio(round.incremental.stored as f64 / round.full.stored as f64, share_goal),
+            ]
+            .into_iter()
+            .chain(merge),
+        );
     }
     table.print();
     Ok(())
@@ -121,6 +136,7 @@ struct Round {
     full: Backup,
     restore: Duration,
     incremental: Backup,
+    merge: Option<Backup>,
 }
 
 impl Round {
@@ -136,7 +152,13 @@ impl Round {
         let incremental = back_up(&archiving, false);
         // An incremental backup that is small counts only if it is also right.
         self::restore(&archiving);
-        Ok(Self { full, restore, incremental })
+        let merge = archiving.pgreel.as_ref().map(|pgreel| {
+            archiving.cluster.sql(UPDATE);
+            let merge = measure(&archiving, pgreel.command().arg("merge"));
+            self::restore(&archiving);
+            merge
+        });
+        Ok(Self { full, restore, incremental, merge })
     }
 }
 
@@ -152,13 +174,17 @@ fn tool_command(archiving: &Archiving, ours: &[&str], theirs: &[&str]) -> Comman
 }
 
 fn back_up(archiving: &Archiving, full: bool) -> Backup {
-    archiving.cluster.sql("checkpoint");
-    archiving.cluster.archive_now();
-    let before = tree_size(&archiving.repo());
     let mut backup = match full {
         true => tool_command(archiving, &["backup", "--full"], &["backup", "--type=full"]),
         false => tool_command(archiving, &["backup"], &["backup", "--type=incr"]),
     };
+    measure(archiving, &mut backup)
+}
+
+fn measure(archiving: &Archiving, backup: &mut Command) -> Backup {
+    archiving.cluster.sql("checkpoint");
+    archiving.cluster.archive_now();
+    let before = tree_size(&archiving.repo());
     settle();
     let time = wall_time(|| backup.succeed()).1;
     Backup { time, stored: tree_size(&archiving.repo()) - before }
