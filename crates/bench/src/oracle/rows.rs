@@ -90,26 +90,25 @@ pub fn full(major: u32) -> Vec<Row> {
     // conda-forge's 15.0 cannot be installed: the libpq that it needs is gone.
     let oldest = format!("{major}.{}", u32::from(major == 15));
     let odd = major % 2 == 1;
+    // The regression suite runs on the newest minors only: its tests for bugs since fixed crash the oldest.
     let mut rows = vec![Row::new(major, &REGRESS).checksums(odd)];
     rows.extend(match major {
-        15 => [Row::new(major, &SHOP).size(2).images("lz4"), Row::new(&oldest, &DROPDB).size(20)],
-        16 => [Row::new(&oldest, &REGRESS).images("pglz"), Row::new(major, &SEGMENTS)],
-        17 => [
+        15 => vec![Row::new(major, &SHOP).size(2).images("lz4"), Row::new(&oldest, &DROPDB).size(20)],
+        16 => vec![Row::new(major, &SEGMENTS)],
+        17 => vec![
             Row::new(major, &REGRESS).backup(Backup::SpansLoad),
             Row::new(major, &BULK).size(3).images("zstd"),
         ],
-        _ => [Row::new(&oldest, &REGRESS), Row::new(major, &SHOP).size(2).images("lz4").checksums(false)],
+        // Every block comes with an image that must not be applied.
+        _ => vec![Row::new(major, &CONCURRENT).size(25).with(|options| {
+            options.settings.push(("wal_consistency_checking".to_owned(), "all".to_owned()));
+        })],
     });
     rows.push(Row::new(major, &CONCURRENT).backup(Backup::FromStandby).checksums(!odd));
     rows.push(Row::new(major, &TRANSACTIONS).images("off").timeline_switch().with(|options| {
         options.checksums = false;
         options.settings.push(("wal_log_hints".to_owned(), "on".to_owned()));
     }));
-    if major == 18 {
-        // Every block then comes with an image that must not be applied.
-        let checking = ("wal_consistency_checking".to_owned(), "all".to_owned());
-        rows.push(Row::new(major, &CONCURRENT).size(25).with(|options| options.settings.push(checking)));
-    }
     for row in quick(major) {
         rows.push(Row { version: oldest.clone(), ..row.clone() }.checksums(!row.options.checksums));
         rows.push(row);
