@@ -38,6 +38,8 @@ pub struct Survey {
     pub(super) limits: [u32; 5],
     /// Where each tablespace is created, and its path on the server that did so.
     pub tablespaces: Vec<(Lsn, PathBuf)>,
+    /// Whether one is created inside the data directory.
+    pub(super) has_in_place_tablespace: bool,
 }
 
 impl Survey {
@@ -111,7 +113,10 @@ impl Survey {
             Happening::Parameters { limits, .. } => {
                 self.limits = std::array::from_fn(|index| self.limits[index].max(limits[index]))
             }
-            Happening::TablespaceCreated { path, .. } if !path.is_empty() => {
+            Happening::TablespaceCreated { path, .. } if path.is_empty() => {
+                self.has_in_place_tablespace = true
+            }
+            Happening::TablespaceCreated { path, .. } => {
                 self.tablespaces.push((event.lsn, super::path_of(path)))
             }
             _ => {}
