@@ -17,8 +17,8 @@ mod receive;
 mod restore;
 mod run_oracle;
 mod sample;
-mod soak;
 mod scale;
+mod soak;
 
 use clap::Parser;
 

@@ -5,6 +5,7 @@ mod backups;
 mod crafted;
 mod faults;
 mod fetching;
+mod frozen;
 mod guide;
 mod incrementals;
 mod inspecting;
