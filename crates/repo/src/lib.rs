@@ -8,6 +8,7 @@
 //! Every call blocks. Callers hide latency with threads, and the repository lets only `jobs` of them compress or
 //! decompress at a time, so that threads which wait cost neither a core nor a codec's buffers.
 
+mod aligned;
 pub mod backup;
 mod cluster;
 mod error;
@@ -24,6 +25,7 @@ mod seal;
 mod store;
 pub mod wal;
 
+pub use aligned::aligned;
 pub use cluster::{Cluster, Identity, SystemId};
 pub use error::{Error, Result};
 pub use holdings::{Held, Kind, Role};

@@ -233,7 +233,7 @@ pub struct Blocks<'a> {
 impl<'a> Iterator for Blocks<'a> {
     type Item = Block<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Block<'a>> {
         let parts = BlockParts::take(&mut self.headers).ok()?;
         if let Some(&locator) = parts.locator {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use pgreel_datadir::{Layout, RelationPath, page};
+use pgreel_repo::aligned;
 use pgreel_repo::backup::{EXTENT_SIZE, Entry, Extent, Node, PackWriter};
 use pgreel_wal::Lsn;
 
@@ -124,8 +125,8 @@ impl Intake<'_> {
         let (relation, known) = (shared.relation(path), shared.run.baseline.known(path)?);
         let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
         for first_extent in (0..).step_by(PIECE_SIZE / EXTENT_SIZE) {
-            let mut bytes = lock(&shared.spare).pop().unwrap_or_else(|| vec![0; PIECE_SIZE]);
-            let len = fill(&mut content, &mut bytes)
+            let mut bytes = lock(&shared.spare).pop().unwrap_or_default();
+            let len = fill(&mut content, aligned(&mut bytes, PIECE_SIZE))
                 .with_context(|| format!("cannot read {}", String::from_utf8_lossy(path)))?;
             shared.pace(len as u64);
             let piece = Piece { file: file.clone(), first_extent, bytes, len };
@@ -175,8 +176,8 @@ impl Shared<'_> {
 
     fn work(&self, queued: &Receiver<Piece>) -> Result<()> {
         let mut packs = self.run.cluster.pack_writer();
-        for Piece { file, first_extent, bytes, len } in queued {
-            let extents = (first_extent..).zip(bytes[..len].chunks(EXTENT_SIZE));
+        for Piece { file, first_extent, mut bytes, len } in queued {
+            let extents = (first_extent..).zip(aligned(&mut bytes, len).chunks(EXTENT_SIZE));
             let extents: Vec<Extent> = extents
                 .map(|(number, content)| self.extent(&mut packs, &file, number, content))
                 .collect::<Result<_>>()?;

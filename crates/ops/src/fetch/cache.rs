@@ -72,9 +72,10 @@ impl Cache {
     }
 
     fn crc_of(&self, path: &Path) -> io::Result<Crc32c> {
-        let (mut file, mut buffer, mut crc) = (File::open(path)?, vec![0; 128 << 10], self.seed);
+        let (mut file, mut buffer, mut crc) = (File::open(path)?, Vec::new(), self.seed);
+        let buffer = pgreel_repo::aligned(&mut buffer, 128 << 10);
         loop {
-            match file.read(&mut buffer)? {
+            match file.read(buffer)? {
                 0 => return Ok(crc),
                 len => crc = crc.update(&buffer[..len]),
             }

@@ -197,7 +197,7 @@ impl Source {
                 let path = directory.join(self.segment(number).name(self.identity.segment_size).to_string());
                 let cannot_read = || format!("cannot read {}", path.display());
                 let mut file = File::open(&path).with_context(cannot_read)?;
-                buffer.resize(READ_SIZE, 0);
+                let buffer = pgreel_repo::aligned(buffer, READ_SIZE);
                 for _ in 0..self.identity.segment_size.bytes() / READ_SIZE as u64 {
                     file.read_exact(buffer).with_context(cannot_read)?;
                     if !visit(buffer) {

@@ -39,9 +39,13 @@ pub(super) struct Missing {
     pub lsn: Lsn,
 }
 
+/// On AMD processors the kernel copies four times slower to where a plain allocation of this size begins.
+#[repr(align(4096))]
+struct Pages([Page; EXTENT_PAGES as usize]);
+
 /// One thread's buffer, and what it has to report.
 pub(super) struct Worker {
-    pages: Vec<Page>,
+    pages: Box<Pages>,
     pub statistics: Statistics,
     pub missing: Vec<Missing>,
     /// The free space on each heap page that was written.
@@ -50,7 +54,7 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn new() -> Self {
-        let pages = vec![[0; PAGE_SIZE]; EXTENT_PAGES as usize];
+        let pages = Box::new(Pages([[0; PAGE_SIZE]; EXTENT_PAGES as usize]));
         Self { pages, statistics: Statistics::default(), missing: Vec::new(), ratings: Vec::new() }
     }
 
@@ -82,7 +86,7 @@ impl Worker {
             if index < starts[usize::from(change.page)] {
                 continue;
             }
-            let (page, bit) = (&mut self.pages[usize::from(change.page)], 1 << change.page);
+            let (page, bit) = (&mut self.pages.0[usize::from(change.page)], 1 << change.page);
             let block = extent.first + u32::from(change.page);
             self.statistics.changes_applied += 1;
             match change.action {
@@ -150,9 +154,9 @@ impl Worker {
         checksums: bool,
     ) -> Result<(), RedoError> {
         for run in runs(wanted) {
-            segment.read(extent.first + run.start as u32, &mut self.pages[run.clone()])?;
+            segment.read(extent.first + run.start as u32, &mut self.pages.0[run.clone()])?;
             for index in run {
-                let (page, block) = (&mut self.pages[index], extent.first + index as u32);
+                let (page, block) = (&mut self.pages.0[index], extent.first + index as u32);
                 if is_valid(page, block, checksums) {
                     continue;
                 }
@@ -176,7 +180,7 @@ impl Worker {
     ) -> Result<(), RedoError> {
         for run in runs(dirty) {
             for index in run.clone() {
-                let (page, block) = (&mut self.pages[index], extent.first + index as u32);
+                let (page, block) = (&mut self.pages.0[index], extent.first + index as u32);
                 if checksums {
                     header::set_checksum(page, block);
                 }
@@ -186,7 +190,7 @@ impl Worker {
                     self.ratings.push((extent.files.rel, block, free_space::category(free)));
                 }
             }
-            segment.write(extent.first + run.start as u32, &self.pages[run])?;
+            segment.write(extent.first + run.start as u32, &self.pages.0[run])?;
         }
         self.statistics.pages_written += u64::from(dirty.count_ones());
         Ok(())

@@ -51,7 +51,7 @@ impl Cluster {
         let mut next_frame = |len: u64| {
             let len = len.min(frame::MAX_LEN as u64) as usize;
             let Job { framer, buffer } = &mut *shared.jobs.take();
-            buffer.resize(len, 0);
+            let buffer = crate::aligned(buffer, len);
             file.read_exact(buffer).map_err(Error::Input)?;
             summarizer.iter_mut().for_each(|summarizer| summarizer.feed(buffer));
             Ok(framer.encode(&shared.secrets, codec, buffer, &name.to_string()))
