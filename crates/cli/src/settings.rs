@@ -114,6 +114,9 @@ impl Settings {
 
     /// A path in the file is relative to the file.
     fn beside_file(&self, path: &Path) -> PathBuf {
+        if let (Ok(rest), Some(home)) = (path.strip_prefix("~"), std::env::home_dir()) {
+            return home.join(rest);
+        }
         self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path)
     }
 
@@ -298,7 +301,8 @@ pub fn passphrase_from(variable: &str) -> Result<Option<Zeroizing<String>>> {
 /// The first line of a file, as an editor may have saved it.
 fn read_secret(path: &Path) -> Result<Zeroizing<String>> {
     let content = Zeroizing::new(
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?,
+        std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read the passphrase or password file {}", path.display()))?,
     );
     let line = content.trim_start_matches('\u{feff}').lines().next().filter(|line| !line.is_empty());
     Ok(line.with_context(|| format!("{} is empty", path.display()))?.to_owned().into())
@@ -314,10 +318,10 @@ fn read_file(path: &Path) -> Result<File> {
         let names: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
         match names.split_first().filter(|_| error.message().starts_with("unknown field")) {
             Some((unknown, known)) => match known.iter().min_by_key(|known| strsim::damerau_levenshtein(&unknown.to_lowercase(), known)) {
-                Some(nearest) => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: did you mean {nearest:?}?"),
-                None => anyhow!("line {line}: there is no setting {unknown:?}"),
+                Some(nearest) if strsim::jaro(&unknown.to_lowercase(), nearest) > 0.7 => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: did you mean {nearest:?}?"),
+                _ => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: in this part of the file there are {}.", known.join(", ")),
             },
-            None => anyhow!("line {line}: {}\n  hint: the file is TOML, as in repo = \"/var/backups/pgreel\" and jobs = 4.", error.message().trim()),
+            None => anyhow!("line {line}: {}\n  hint: the file is TOML, as in repo = \"/var/backups/pgreel\", jobs = 4 and window = \"14 days\".", error.message().trim().replace("a nonzero usize", "a whole number from 1")),
         }
     })
 }

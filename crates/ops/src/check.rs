@@ -33,17 +33,21 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         let hint = if pending.as_deref() == Some("t") {
             "restart the server, which turns it on"
         } else {
-            "run `pgreel setup`"
+            "run `pgreel setup`, unless this is a restored copy whose original still runs"
         };
         bail!("archive_mode is off\n  hint: {hint}.");
     }
+    repository.admit(identity)?;
     let failures = |session: &mut Connection| {
         let count = session.query_value("select failed_count from pg_stat_archiver", &[])?;
         anyhow::Ok(count.unwrap_or_default().parse::<u64>()?)
     };
     let (began, failed_before) = (Instant::now(), failures(session)?);
     let marker = format!("pgreel check {}", jiff::Timestamp::now());
-    let name = session.query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker])?;
+    let name = session.query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker]).map_err(|error| match error.sqlstate() {
+ Some("42501") => anyhow::anyhow!("{error}\n  hint: connect as a superuser, or grant execute on pg_create_restore_point and pg_switch_wal."),
+ _ => error.into(),
+ })?;
     let name = name.as_deref().and_then(SegmentName::parse).context("the server named no segment")?;
     session.batch("select pg_switch_wal()")?;
 
@@ -65,7 +69,7 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         // PostgreSQL tries three times before it rests for a minute.
         if failures(session)? >= failed_before + 3 {
             bail!(
-                "the server fails to archive\n  hint: its log has the reason. Can its user run pgreel, and write to {}?",
+                "the server fails to archive\n  hint: its log has the reason. Is it pointed at {}, and can its user run pgreel and write there?",
                 repository.location()
             );
         }

@@ -133,6 +133,9 @@ fn load_module(session: &mut Connection, module: &str) -> Result<bool> {
     const UNDEFINED_FILE: &str = "58P01";
     match session.batch(&format!("load {}", quote_literal(module))) {
         Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) && module == "pgreel" => Ok(false),
-        loaded => loaded.map(|_| true).context("the server cannot load the archive module"),
+        Err(error) => bail!(
+            "the server cannot load the archive module: {error}\n  hint: `pgreel module install` writes it; the server's user must be able to read it."
+        ),
+        Ok(_) => Ok(true),
     }
 }

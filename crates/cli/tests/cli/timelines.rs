@@ -134,6 +134,8 @@ fn a_copy_that_begins_to_archive_after_its_promotion_can_be_restored() {
     assert!(plan["warnings"].to_string().contains("2 restore points have this name"), "{plan}");
 
     let mut copy = repo.recover(&postgres, &[]);
+    repo.pgreel.server(&copy).run(["backup"]).code(1).stderr_has("archive_mode is off");
+    repo.pgreel.run(["wal", "fetch", "00000002.history", &repo.path("history")]).code(1);
     copy.sql("alter system set archive_mode = on");
     copy.restart();
     mark(&copy, 3);

@@ -31,6 +31,9 @@ pub(super) fn backup<'a>(
     ensure_same_server(&mut session, directory)?;
     let run = begin(datadir::identity_of(&before))?;
 
+    let (is_standby, timeline) =
+        (session.parameter("in_hot_standby") == Some("on"), Timeline(before.checkpoint().timeline.get()));
+    run.ensure_archiving(&crate::setup::setting(&mut session, "archive_mode")?, is_standby, timeline)?;
     let start =
         session.query_value("select pg_backup_start($1, fast => true)", &[&format!("pgreel {}", run.id)])?;
     let start: Lsn = start.unwrap_or_default().parse()?;
@@ -63,6 +66,7 @@ pub(super) fn backup<'a>(
         history(timeline)?.map_or(Ok(()), |content| push_history(&run.cluster, timeline, &content))
     };
     if end.1 > Timeline(1) {
+        run.await_wal(end.0, end.1)?;
         push(end.1)?;
         super::wal::unarchived_ancestors(&run.cluster, end.1)?.into_iter().try_for_each(push)?;
     }

@@ -17,7 +17,7 @@ use pgreel_client::ConnInfo;
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest};
 use pgreel_repo::{Cluster, Identity, Lease, Repository, SystemId, Work};
-use pgreel_wal::{Lsn, Timeline};
+use pgreel_wal::{Lsn, Segment, Timeline};
 
 use crate::{Progress, datadir};
 use baseline::Baseline;
@@ -103,6 +103,27 @@ impl<'a> Run<'a> {
             id: BackupId::new(Timestamp::now()),
             begun: Instant::now(),
         })
+    }
+
+    /// Fails at once where the backup's WAL would never come. On a standby, the primary's setting is what counts.
+    fn ensure_archiving(&self, archive_mode: &str, is_standby: bool, timeline: Timeline) -> Result<()> {
+        let is_streamed = || {
+            Ok::<_, pgreel_repo::Error>(
+                self.cluster.tails()?.iter().any(|tail| tail.segment.timeline == timeline),
+            )
+        };
+        ensure!(
+            archive_mode != "off" || is_standby || is_streamed()?,
+            "archive_mode is off and no receiver streams this server's WAL, without which a backup is of no use\n  \
+             hint: run `pgreel setup` and restart the server, unless it is a restored copy whose original still runs."
+        );
+        Ok(())
+    }
+
+    /// A history file in the archive leads every standby onto its timeline, so none is stored before WAL of that timeline is.
+    fn await_wal(&self, end: Lsn, timeline: Timeline) -> Result<()> {
+        let number = self.cluster.segment_size().number_of(Lsn(end.0.saturating_sub(1)));
+        wal::wait_for(&self.cluster, Segment { timeline, number }, self.options.wal_timeout)
     }
 
     /// Stores the files that `read` hands over, which are about `bytes` long. Pages last changed before

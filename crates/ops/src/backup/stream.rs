@@ -19,8 +19,10 @@ pub(super) fn backup<'a>(
     begin: impl FnOnce(Identity) -> Result<Run<'a>>,
 ) -> Result<BackupInfo> {
     let mut session = Replication::connect(server)?;
-    let system_id = SystemId(session.identify_system()?.system_id);
+    let system = session.identify_system()?;
+    let system_id = SystemId(system.system_id);
     let run = begin(Identity { system_id, major: session.major(), segment_size: session.segment_size()? })?;
+    run.ensure_archiving(&session.show("archive_mode")?, session.is_standby(), system.timeline)?;
     let checksums = session.show("data_checksums")? == "on";
 
     // The server would fail the whole backup for one bad page, just when a backup is needed most.
@@ -58,6 +60,7 @@ pub(super) fn backup<'a>(
         anyhow::Ok(push_history(&run.cluster, timeline, &session.timeline_history(timeline)?)?)
     };
     if end.timeline > Timeline(1) {
+        run.await_wal(end.lsn, end.timeline)?;
         history(&mut session, end.timeline)?;
         for ancestor in super::wal::unarchived_ancestors(&run.cluster, end.timeline)? {
             if let Err(error) = history(&mut session, ancestor) {

@@ -97,13 +97,16 @@ pub(crate) fn confirm_wal(
 }
 
 /// Waits as long as the archiver keeps storing something, since it may have a backlog to work off first.
-fn wait_for(cluster: &Cluster, segment: Segment, patience: Duration) -> Result<()> {
+pub(super) fn wait_for(cluster: &Cluster, segment: Segment, patience: Duration) -> Result<()> {
     let (began, mut deadline, mut newest) =
         (Instant::now(), Instant::now() + patience, cluster.last_segment(segment.timeline)?);
     let mut announced = false;
     while cluster.summary(segment)?.is_none() {
         if began.elapsed() > Duration::from_secs(2) && !std::mem::replace(&mut announced, true) {
-            tracing::info!("waiting for {} to be archived", cluster.name_of(segment));
+            tracing::info!(
+                "waiting for {} to be archived; if this goes on, `pgreel check` tests archiving",
+                cluster.name_of(segment)
+            );
         }
         if Instant::now() > deadline {
             let now = cluster.last_segment(segment.timeline)?;

@@ -106,7 +106,7 @@ fn usable_backups<'a>(inventory: &'a Inventory, request: &Request) -> Result<Vec
         }
         let found = inventory.backups.iter().find(|backup| backup.id == *id);
         return Ok(vec![found.with_context(|| {
-            format!("there is no backup {id}\n  hint: `pgreel status` lists the backups.")
+            format!("there is no backup {id}\n  hint: `pgreel status` lists the backups. One of another cluster needs --cluster.")
         })?]);
     }
     // Whoever turns native replay off does not want to start from its work either.

@@ -99,6 +99,8 @@ pub(super) fn configure(
         set("archive_library", b"");
         set("archive_command", &[server_command(&request.program), b" wal push %p".to_vec()].concat());
         changes.notes.push("turned archiving to this repository on, since the backup's configuration lacks it; `pgreel setup` switches to the module".into());
+    } else if request.archive {
+        changes.notes.push("kept the original's archiver. `pgreel check` proves that it works here, and `pgreel setup --replace` mends it".into());
     }
     if is_on("ssl") == Some(true)
         && values

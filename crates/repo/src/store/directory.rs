@@ -233,7 +233,7 @@ pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error
     move |error| {
         let hint = match error.kind() {
             ErrorKind::PermissionDenied => {
-                "\n  hint: run pgreel as the user who owns the repository, usually the server's."
+                "\n  hint: the repository must belong to the server's user and be writable, and pgreel must run as that user."
             }
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
                 "\n  hint: make room there, as with `pgreel expire`."

@@ -39,6 +39,9 @@ impl FromStr for Location {
             Ok(Location::Directory(absolute.components().collect()))
         };
         match text.split_once("://") {
+            None if text.starts_with('~') => {
+                Err(refuse("only a shell knows what ~ in the repository's path means"))
+            }
             None => directory(text),
             Some(("file", path)) if path.starts_with('/') => directory(path),
             Some((scheme @ ("s3" | "gs" | "az"), rest)) => {
