@@ -60,7 +60,27 @@ impl Table {
     }
 
     pub fn print(&self) {
-        println!("{self}");
+        println!("{self}\n{}", self.chart());
+    }
+
+    /// A bar for each ratio in the first column that has a target, and nothing if there is but one.
+    fn chart(&self) -> String {
+        const WIDTH: f64 = 50.0;
+        let has_target = |&column: &usize| self.rows.iter().any(|row| row[column].contains(['≥', '≤']));
+        let Some(column) = (0..self.rows[0].len()).find(has_target) else { return String::new() };
+        let bar = |row: &Vec<String>| {
+            let value: f64 = row[column].split_once('x')?.0.parse().ok()?;
+            let words = row.iter().take(2).filter(|cell| cell.starts_with(char::is_alphabetic));
+            Some((words.cloned().collect::<Vec<_>>().join(", "), value))
+        };
+        let bars: Vec<(String, f64)> = self.rows[1..].iter().filter_map(bar).collect();
+        let most = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
+        let width = bars.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+        let line = |(label, value): &(String, f64)| {
+            format!("{label:width$} {} {value}x\n", "█".repeat((value / most * WIDTH).ceil() as usize))
+        };
+        let lines: String = bars.iter().map(line).collect();
+        if bars.len() < 2 { String::new() } else { format!("{}:\n{lines}", self.rows[0][column]) }
     }
 }
 
