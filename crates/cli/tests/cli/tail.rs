@@ -284,4 +284,29 @@ fn a_cloned_primary_is_refused_before_it_is_confirmed_anything() {
     let log = Receiver::start(&repo.pgreel.server(&clone), &["--synchronous"]).exits_with(1);
     assert!(log.contains("differs from the one in the repository"), "{log}");
     assert!(stored() == before);
+
+    // The repository ends with a whole segment, and the clone has written past it.
+    let mut receiver = Receiver::attach(&repo.pgreel, &server);
+    let last = server.switch_wal();
+    receiver.catch_up_with(&server);
+    receiver.stop(Signal::SIGTERM);
+    pieces(&repo, "0").iter().for_each(|piece| fs::remove_file(piece).unwrap());
+    mark(&clone, 3);
+    assert_eq!(clone.switch_wal(), last);
+    mark(&clone, 4);
+    let refusal = || Receiver::start(&repo.pgreel.server(&clone), &["--synchronous"]).exits_with(1);
+    assert!(refusal().contains("differs from the one in the repository"));
+
+    // Once a server has removed that segment, only the link to it is left to check.
+    for server in [&clone, &server] {
+        server.set("wal_keep_size", 0);
+        server.reload();
+        server.wait_until("not (select active from pg_replication_slots)");
+        server.sql("select pg_drop_replication_slot('pgreel'); checkpoint");
+        assert!(!server.wal_dir().join(&last).exists());
+    }
+    let log = refusal();
+    assert!(log.contains("does not go on from") && stored().is_empty(), "{log}");
+    let log = Receiver::attach(&repo.pgreel, &server).stop(Signal::SIGTERM);
+    assert!(!log.contains("warning") && !stored().is_empty(), "{log}");
 }

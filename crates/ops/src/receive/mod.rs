@@ -23,7 +23,7 @@ use serde::Serialize;
 
 use crate::archive::push_history;
 use finisher::Finisher;
-use resume::Start;
+use resume::{Proof, Start};
 use retry::{Backoff, TICK};
 use sink::Sink;
 use stream::Ended;
@@ -88,7 +88,7 @@ struct Receiver<'a> {
     options: &'a Options,
     stop: &'a AtomicBool,
     finisher: Finisher,
-    /// Segments that the repository lacks and the server has removed.
+    /// Segments that the server was asked for and has removed.
     gone: BTreeSet<Segment>,
     report: Report,
 }
@@ -125,6 +125,9 @@ impl Receiver<'_> {
                 Err(error) if retry::sqlstate(&error) == Some(UNDEFINED_FILE) => {
                     let number = cluster.segment_size().number_of(stream.received());
                     self.gone.insert(Segment { timeline, number });
+                    if matches!(start.proof, Proof::Overlap) && number == start.segment.number {
+                        return Ok(());
+                    }
                     tracing::warn!(
                         "the server no longer has {}, so the repository's WAL has a gap from there\n  \
                          hint: take a new backup now, unless `pgreel wal push` can fill the gap from another server.",

@@ -1,13 +1,15 @@
 //! Where streaming goes on.
 //!
 //! It always begins at the start of a segment. What the repository has of that segment is compared with what the server
-//! sends, so that the WAL of two different servers is never joined.
+//! sends, so that the WAL of two different servers is never joined. If it has nothing of it, streaming begins a segment
+//! earlier. If the server cannot send that one, the first record must link to the repository's last.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use pgreel_repo::Cluster;
+use pgreel_repo::wal::{Seams, StoredFile};
 use pgreel_wal::{History, Lsn, Segment};
 
 use super::finisher::Finisher;
@@ -27,6 +29,19 @@ pub(super) struct Start {
     pub is_kept: bool,
     /// The repository has nothing of this timeline's segments from this number on.
     pub new_from: u64,
+    pub proof: Proof,
+}
+
+/// What will show that the server's WAL goes on from the repository's.
+pub(super) enum Proof {
+    /// The repository has nothing that it could go on from.
+    None,
+    /// The repository has the beginning of the segment.
+    Beginning,
+    /// It has the whole segment, which is streamed only to be compared.
+    Overlap,
+    /// The state after the segment before, which the first record must fit.
+    Link(Seams),
 }
 
 /// The first segment that the repository lacks and the server may have. Tails that are due to be archived or removed
@@ -84,11 +99,39 @@ pub(super) fn find_start(cluster: &Cluster, server: &Server, finisher: &Finisher
         // Everything before the start is about to be confirmed.
         cluster.has_durably(on_route(before))?;
     }
-    let segment = on_route(first);
+    let mut segment = on_route(first);
+    let is_begun = cluster.open_tail(segment)?.is_some_and(|tail| tail.end() > size.start_of(first));
+    let proof = match first.checked_sub(1).map(on_route) {
+        _ if is_begun || stored.has(segment)? => Proof::Beginning,
+        Some(before) if stored.has(before)? => {
+            // A stream of an ancestor would end at the fork, and lead back here.
+            if before.timeline == segment.timeline && !server.gone.contains(&before) {
+                segment = before;
+                Proof::Overlap
+            } else {
+                seams_after(cluster, before)?.map_or(Proof::None, Proof::Link)
+            }
+        }
+        _ => Proof::None,
+    };
     let streamed_to =
         tails.iter().rfind(|tail| tail.timeline == segment.timeline).map(|tail| tail.number + 1);
     let new_from = streamed_to.max(archived_to.get(&segment.timeline).copied()).unwrap_or(0);
-    Ok(Start { segment, is_kept: first >= kept, new_from })
+    Ok(Start { segment, is_kept: segment.number >= kept, new_from, proof })
+}
+
+/// Absent if the repository's copy of the segment cannot be read.
+fn seams_after(cluster: &Cluster, segment: Segment) -> Result<Option<Seams>> {
+    // The tail first, since it is removed once the segment is archived.
+    let summary = cluster.open_tail(segment).and_then(|tail| match cluster.summary(segment)? {
+        None => tail.map(|tail| StoredFile::from(tail).summarize(segment)).transpose(),
+        archived => Ok(archived),
+    });
+    let summary = summary.or_else(|error| if error.is_loss() { Ok(None) } else { Err(error) })?;
+    Ok(summary.and_then(|summary| {
+        let mut seams = Seams::new(cluster.identity());
+        seams.cross(cluster.segment_size().start_of(segment.number), &summary).is_ok().then_some(seams)
+    }))
 }
 
 /// The segments of which the repository has every byte, listed as they are asked for.

@@ -2,15 +2,16 @@
 
 use anyhow::{Result, bail};
 use pgreel_repo::Cluster;
-use pgreel_repo::wal::{StoredFile, TailWriter};
-use pgreel_wal::{Lsn, Segment};
+use pgreel_repo::wal::{Seams, StoredFile, Summarizer, TailWriter};
+use pgreel_wal::{Lsn, Problem, Segment};
 
 use super::finisher::Finisher;
-use super::resume::Start;
+use super::resume::{Proof, Start};
 use crate::archive::FileReader;
 
 /// A batch is written when it has grown to this, whatever else is waiting.
 const BATCH_LEN: usize = 4 << 20;
+const WAL_PAGE_LEN: usize = 8192;
 
 pub(super) struct Sink<'a> {
     cluster: &'a Cluster,
@@ -23,7 +24,12 @@ pub(super) struct Sink<'a> {
     batch: Vec<u8>,
     new_from: u64,
     known: Option<Known>,
-    /// A position is confirmed only once the server is known to have it, since the slot moves there.
+    /// What the first record must fit. Nothing is written until it does.
+    link: Option<Seams>,
+    /// So much of the batch was too little to tell.
+    held: usize,
+    /// A position is confirmed only once the server is known to have it, since the slot moves there, and to have the
+    /// same WAL as the repository.
     is_anchored: bool,
 }
 
@@ -44,7 +50,9 @@ impl<'a> Sink<'a> {
             batch: Vec::new(),
             new_from: start.new_from,
             known: None,
-            is_anchored: start.is_kept,
+            link: if let Proof::Link(seams) = &start.proof { Some(seams.clone()) } else { None },
+            held: 0,
+            is_anchored: start.is_kept && matches!(start.proof, Proof::None),
         }
     }
 
@@ -58,7 +66,7 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn has_batch(&self) -> bool {
-        !self.batch.is_empty()
+        self.batch.len() > self.held
     }
 
     /// Takes the bytes that follow those taken before.
@@ -77,7 +85,7 @@ impl<'a> Sink<'a> {
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
-        if self.batch.is_empty() {
+        if self.batch.is_empty() || !self.is_linked()? {
             return Ok(());
         }
         if self.offset == 0 && self.segment.number < self.new_from {
@@ -103,6 +111,44 @@ impl<'a> Sink<'a> {
     /// Fails if the finished segments cannot be archived.
     pub(super) fn check(&self) -> Result<()> {
         self.finisher.check()
+    }
+
+    /// Whether the batch may be written. Fails if it does not go on from the segment before.
+    fn is_linked(&mut self) -> Result<bool> {
+        let (start, len) = (self.position(), self.batch.len());
+        let Some(seams) = &mut self.link else { return Ok(true) };
+        let mut pages = self.batch.clone();
+        pages.resize(len.next_multiple_of(WAL_PAGE_LEN), 0);
+        let mut summarizer = Summarizer::new(self.cluster.identity(), start);
+        summarizer.feed(&pages);
+        let summary = summarizer.finish();
+        let is_full = len == BATCH_LEN.min(self.cluster.segment_size().bytes() as usize);
+        if !is_full && !summary.ends_a_record_by(Lsn(start.0 + len as u64)) {
+            self.held = len;
+            return Ok(false);
+        }
+        // That nothing follows the first record yet is no fault.
+        if let Err(damage) = seams.cross(start, &summary)
+            && damage.problem != Problem::Unwritten.to_string()
+        {
+            bail!(
+                "the server's {} does not go on from the WAL in the repository\n  Joined, they have {} at {}.\n  {}",
+                self.cluster.name_of(self.segment),
+                damage.problem,
+                damage.lsn,
+                self.hint()
+            );
+        }
+        (self.link, self.held) = (None, 0);
+        Ok(true)
+    }
+
+    fn hint(&self) -> String {
+        format!(
+            "hint: two servers may have run as the primary of timeline {}. Was one cloned, or started from a \
+             snapshot? Promoting it from a standby gives it a timeline of its own.",
+            self.segment.timeline
+        )
     }
 
     fn look_up(&self) -> Result<Option<Known>> {
@@ -140,12 +186,10 @@ impl<'a> Sink<'a> {
         let old = self.batch.len().min(known.len - self.offset);
         if let Some(index) = known.reader.compare(&self.batch[..old])? {
             bail!(
-                "the server's {} differs from the one in the repository\n  The two copies first differ at {}.\n  \
-                 hint: two servers may have run as the primary of timeline {}. Was one cloned, or started from a \
-                 snapshot? Promoting it from a standby gives it a timeline of its own.",
+                "the server's {} differs from the one in the repository\n  The two copies first differ at {}.\n  {}",
                 self.cluster.name_of(self.segment),
                 Lsn(position.0 + index as u64),
-                self.segment.timeline
+                self.hint()
             );
         }
         if self.offset + old == known.len {

@@ -160,12 +160,23 @@ impl Facts {
     /// Takes in the next record.
     #[inline]
     pub fn add(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
+        self.add_counted(record, major, |_| 0)
+    }
+
+    /// `changes` tells how many rows a transaction or subtransaction has deleted and updated so far.
+    #[inline]
+    fn add_counted(
+        &mut self,
+        record: &Record,
+        major: Major,
+        changes: impl Fn(Xid) -> u8,
+    ) -> Result<(), Malformed> {
         self.add_kind(record.rmgr(), record.kind());
         if record.xid() != Xid(0) {
             self.newest_xid = Some(self.newest_xid.map_or(record.xid(), |newest| newest.newer(record.xid())));
         }
         if Facts::reads(record.rmgr()) {
-            self.add_content(record, major)?;
+            self.add_content(record, major, changes)?;
         }
         self.last = Some((record.lsn(), record.end()));
         Ok(())
@@ -210,16 +221,23 @@ impl Facts {
             Some(self.notable.map_or((xid, xid), |(oldest, newest)| (oldest.older(xid), newest.newer(xid))));
     }
 
-    fn add_content(&mut self, record: &Record, major: Major) -> Result<(), Malformed> {
+    fn add_content(
+        &mut self,
+        record: &Record,
+        major: Major,
+        changes: impl Fn(Xid) -> u8,
+    ) -> Result<(), Malformed> {
         if let Some(outcome) = xact::parse(record, major)? {
             let (time, xid) = (outcome.time, outcome.xid);
             let all = self.outcomes.get_or_insert(Outcomes { times: time..=time, xids: xid..=xid });
             all.times = time.min(*all.times.start())..=time.max(*all.times.end());
+            let mut rows = 0;
             for xid in outcome.subtransactions().chain([xid]) {
+                rows += usize::from(changes(xid));
                 all.xids = xid.min(*all.xids.start())..=xid.max(*all.xids.end());
             }
             // A loop that catches errors changes each row in a subtransaction of its own.
-            let is_large = outcome.subtransactions().len() >= NOTABLE_CHANGES.into();
+            let is_large = rows.max(outcome.subtransactions().len()) >= NOTABLE_CHANGES.into();
             if outcome.committed && (outcome.invalidates || outcome.dropped().len() != 0 || is_large) {
                 self.take_note(xid);
             }
@@ -314,7 +332,10 @@ impl Summarizer {
                             self.summary.facts.take_note(record.xid());
                         }
                     }
-                    if let Err(malformed) = self.summary.facts.add(&record, self.identity.major) {
+                    let changes = |xid: Xid| self.changes[xid.0 as usize % COUNTERS];
+                    if let Err(malformed) =
+                        self.summary.facts.add_counted(&record, self.identity.major, changes)
+                    {
                         break ReadError { lsn: record.lsn(), problem: Problem::Malformed(malformed) };
                     }
                 }
@@ -345,6 +366,12 @@ impl Summarizer {
 }
 
 impl Summary {
+    /// Whether a record ends in the segment, of which only the bytes before `end` are written.
+    pub fn ends_a_record_by(&self, end: Lsn) -> bool {
+        let is_whole = |lead: &Lead| !lead.abandoned && !self.is_inside_record() && lead.end <= end;
+        self.first.is_some() || self.lead.as_ref().is_some_and(is_whole)
+    }
+
     /// Whether the segment lies wholly inside one record, so that the record's beginning is further back.
     pub fn is_inside_record(&self) -> bool {
         self.lead.as_ref().is_some_and(|lead| !lead.abandoned && lead.fragment.len() < lead.remaining.into())
