@@ -52,3 +52,8 @@ impl Progress for () {
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// Whether the cause is an object that is missing or damaged.
+fn is_loss(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(pgreel_repo::Error::is_loss)
+}

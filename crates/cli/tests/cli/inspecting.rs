@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use pgreel_testkit::{Cluster, Corpus, Options, Postgres, Run, command, newest, test_each_major, workloads};
 use serde_json::Value;
 
-use crate::support::{Repo, binary};
+use crate::support::{Repo, binary, files_under};
 
 fn events(repo: &Repo, args: &[&str]) -> Vec<Value> {
     repo.pgreel.json([&["wal", "events"], args].concat())["events"].as_array().unwrap().clone()
@@ -156,6 +156,29 @@ fn names_are_right_or_absent_and_stay_text() {
     std::fs::write(repo.path(&format!("plain/{segment}")), repo.fetch(&segment)).unwrap();
     let first = &events(&repo, &[&repo.path("plain")])[0];
     assert!(first["updated"] == 150 && first["database"].is_null() && first["database_oid"] == 5, "{first}");
+
+    // A catalog moves in a gap.
+    let oldest_packs = files_under(&repo.object("cluster").with_file_name("packs"));
+    server.sql("create table t1 as select generate_series(1, 1600) n; vacuum full pg_class");
+    std::fs::remove_file(repo.object(&server.archive_now())).unwrap();
+    repo.backup(&server, &["--full"]);
+    server.sql("alter table t1 rename to t2");
+    server.archive_now();
+    // No subtransaction is large, nor are there many, and nothing else in the segment is notable.
+    server.sql(
+        "do $$ begin for i in 0..39 loop begin delete from t2 where (n - 1) / 40 = i; \
+         exception when others then end; end loop; end $$",
+    );
+    server.archive_now();
+    assert_eq!(briefs(&["--table", "t2"]), ["rows_changed postgres public.t2"]);
+
+    server.sql("vacuum full pg_namespace; drop table t2");
+    server.archive_now();
+    assert_eq!(events(&repo, &["--table", "public.t2"]).last().unwrap()["kind"], "table_dropped");
+    assert_eq!(briefs(&["--table", "other.renamed"]), [""; 0]);
+
+    oldest_packs.iter().for_each(|pack| std::fs::remove_file(pack).unwrap());
+    repo.pgreel.run(["wal", "events"]).success().stderr_has("no names are taken").stdout_has("public.t2");
 }
 
 test_each_major!(counts_and_sizes_by_kind_equal_those_of_pg_waldump);

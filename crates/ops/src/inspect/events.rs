@@ -92,9 +92,12 @@ impl Query {
     fn admits(&self, event: &Event) -> bool {
         let is_table = |wanted: &String| {
             let Some(Name { schema, name, number }) = event.kind.table() else { return false };
-            let qualified =
-                schema.as_ref().zip(name.as_ref()).map(|(schema, name)| format!("{schema}.{name}"));
-            [name.clone(), qualified, Some(number.to_string())].contains(&Some(wanted.clone()))
+            let wanted_schema =
+                name.as_ref().and_then(|name| wanted.strip_suffix(name.as_str())?.strip_suffix('.'));
+            // A schema that is unknown may be the wanted one.
+            name.as_ref() == Some(wanted)
+                || wanted_schema.is_some_and(|wanted| schema.as_ref().is_none_or(|schema| schema == wanted))
+                || number.to_string() == *wanted
         };
         let is_database = |wanted: &String| {
             event.database.as_ref() == Some(wanted)
@@ -106,6 +109,9 @@ impl Query {
 
 /// Rows deleted and rows updated.
 type Counts = BTreeMap<RelFile, [u64; 2]>;
+
+/// A relation as it was before a transaction, if it existed, and the transaction's last edit of it.
+type Fate<'a> = (Option<&'a Row>, Option<&'a Edit>);
 
 #[derive(Default)]
 struct Gathered {
@@ -333,8 +339,7 @@ impl Finder<'_> {
     fn changed_tables(&self, outcome: &Outcome, edits: &[Edit], doings: &Doings) -> Vec<(u32, EventKind)> {
         let edits = || edits.iter().filter(|edit| edit.catalog == Catalog::Class);
         let file = |row: &Row| row.class().map_or(0, |class| class.file.get());
-        // Each relation as it was before the transaction, if it existed, and as it is after.
-        let mut relations: BTreeMap<(u32, u32), (Option<&Row>, Option<&Edit>)> = BTreeMap::new();
+        let mut relations: BTreeMap<(u32, u32), Fate> = BTreeMap::new();
         let mut owners: HashMap<u32, u32> = HashMap::new();
         for edit in edits() {
             let Some(row) = edit.old.as_ref().or(edit.new.as_ref()) else { continue };

@@ -20,6 +20,7 @@ pub(super) use tables::Tables;
 
 use super::Source;
 use super::source::Place;
+use crate::is_loss;
 use crate::restore::Base;
 use row::{Change, State};
 use tables::{FileId, Version};
@@ -63,7 +64,7 @@ pub(super) struct Follower<'a> {
     source: &'a Source,
     pub tables: Tables,
     edits: HashMap<Xid, Vec<Edit>>,
-    /// The backups that lie ahead, of which the first is loaded if nothing is known when the WAL gets there.
+    /// The backups that lie ahead, of which the first sound one is loaded if nothing is known when the WAL gets there.
     ahead: &'a [BackupInfo],
     is_grounded: bool,
     /// The index in the source of the last segment that was entered.
@@ -88,8 +89,20 @@ impl Source {
             found.extend(relation_map(record).into_iter().flat_map(|(_, moved)| moved).map(|(_, file)| file))
         };
         self.scan(with_maps, note, |_, found| Ok((files.extend(found), true).1))?;
-        if let Some(backup) = ahead.first() {
-            self.load(backup, &mut Tables::default(), |file| (files.insert(file), false).1)?;
+        // A catalog may have moved in a gap, so each run of segments needs a backup of its own.
+        let mut seeded = None;
+        for backup in ahead {
+            let number = self.identity.segment_size.number_of(backup.start_lsn);
+            let Ok(index) = self.numbers.binary_search(&number) else { continue };
+            let run = Some(number - index as u64);
+            if run != seeded {
+                match self.load(backup, &mut Tables::default(), |file| (files.insert(file), false).1) {
+                    Ok(()) => seeded = run,
+                    // The follower says so, if it comes to need this backup.
+                    Err(error) if is_loss(&error) => {}
+                    Err(error) => return Err(error),
+                }
+            }
         }
         files.retain(|&number| number >= 16384);
         Ok((
@@ -165,10 +178,18 @@ impl Follower<'_> {
             let first = size.number_of(backup.start_lsn);
             index.checked_sub((number - first) as usize).is_some_and(|index| numbers[index] == first)
         };
-        if let Some(backup) = self.ahead[..passed].iter().find(is_unbroken).filter(|_| !self.is_grounded) {
-            self.tables = Tables::default();
-            self.source.load(backup, &mut self.tables, |_| true)?;
-            self.is_grounded = true;
+        let mut candidates = self.ahead[..passed].iter().filter(is_unbroken);
+        while !self.is_grounded
+            && let Some(backup) = candidates.next()
+        {
+            let mut tables = Tables::default();
+            match self.source.load(backup, &mut tables, |_| true) {
+                Ok(()) => (self.tables, self.is_grounded) = (tables, true),
+                Err(error) if is_loss(&error) => {
+                    tracing::warn!("no names are taken from backup {}: {error}", backup.id)
+                }
+                Err(error) => return Err(error),
+            }
         }
         self.ahead = &self.ahead[passed..];
         Ok(())
