@@ -96,6 +96,11 @@ pub fn backups_with<N: Note>(cluster: &Cluster) -> Result<BTreeSet<BackupId>> {
     Ok(cluster.list_notes::<N>()?.iter().filter_map(|note| note.name.parse().ok()).collect())
 }
 
+/// The names of the packs that have a [`DamagedPack`] note.
+pub(crate) fn damaged_packs(cluster: &Cluster) -> Result<BTreeSet<String>> {
+    Ok(cluster.list_notes::<DamagedPack>()?.into_iter().map(|note| note.name).collect())
+}
+
 /// Whether a backup was read from a server, or is among the `confirmed`.
 pub fn is_trusted(backup: &BackupInfo, confirmed: &BTreeSet<BackupId>) -> bool {
     backup.kind != BackupKind::Synthetic || confirmed.contains(&backup.id)

@@ -97,6 +97,13 @@ impl Head {
         self.offsets[self.frames.len()]
     }
 
+    pub(crate) fn check_len(&self, len: u64) -> Result<()> {
+        match self.object_len() {
+            expected if expected == len => Ok(()),
+            expected => Err(Error::damaged(&self.key, format!("it has {len} bytes instead of {expected}"))),
+        }
+    }
+
     /// Replaces `out` with the content of a frame, given bytes of the object that begin at `offset`.
     pub(crate) fn decode(
         &self,

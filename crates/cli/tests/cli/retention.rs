@@ -158,6 +158,16 @@ fn the_timeline_in_use_keeps_a_backup_when_the_newest_is_on_an_abandoned_branch(
         |path: &std::path::PathBuf| path.file_name().unwrap().to_str().unwrap().starts_with("00000001");
     assert!(!files_under(&repo.root()).iter().any(is_old) && repo.object("00000002.history").exists());
     assert_healthy(&repo);
+
+    // Production goes on beside a restored copy, but writes nothing between the copy's backup and `expire`.
+    let copy = repo.recover(&postgres, &["--archive"]);
+    copy.archive_now();
+    mark(&replacement, 4);
+    replacement.archive_now();
+    repo.backup(&copy, &[]);
+    let report = expire(&repo, &["--keep", "1"]);
+    assert_eq!((&report["expired"], &report["kept"][0]["reason"]), (&json!([]), &json!("timeline")));
+    assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "2"])), "1,3,4");
 }
 
 #[test]
@@ -166,11 +176,38 @@ fn space_is_freed_but_not_while_anything_kept_is_in_doubt() {
     let server = repo.archiving(&postgres).set("autovacuum", "off").start();
     server.sql("create table t as select g, sha512(g::text::bytea) from generate_series(1, 120000) g");
     let first = repo.backup(&server, &[]);
+    let of_first = files_under(&repo.root());
     server.sql("delete from t where g > 15000; vacuum t");
     let (second, digest) = (repo.backup(&server, &[]), server.digest());
     let packs = repo.object("cluster").with_file_name("packs");
     let (before, old_packs) = (tree_size(&packs), repo.path("old-packs"));
     pgreel_testkit::copy_tree(&packs, old_packs.as_ref());
+
+    let own = files_under(&packs).into_iter().filter(|path| !of_first.contains(path));
+    let pack = own.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    let start = repo.pgreel.json(["status"])["clusters"][0]["backups"][1]["start_lsn"].clone();
+    let segment = repo.object(&server.sql(format!("select pg_walfile_name('{}')", start.as_str().unwrap())));
+    for path in [&pack, &segment] {
+        let content = fs::read(path).unwrap();
+        for len in [0, content.len() - 1] {
+            fs::write(path, &content[..len]).unwrap();
+            assert_eq!(expire(&repo, &["--keep", "1"])["expired"], json!([]), "{len} bytes of {path:?}");
+        }
+        fs::write(path, content).unwrap();
+    }
+    // As for a backup that was published while `verify` ran: only the pack's note tells of the damage.
+    flip(&pack, -100);
+    repo.pgreel.run(["verify"]).code(1);
+    flip(&pack, -100);
+    fs::remove_file(packs.with_file_name("verifications").join("last")).unwrap();
+    assert_eq!(expire(&repo, &["--keep", "1"])["expired"], json!([]));
+    repo.pgreel.run(["merge"]).code(1).stderr_has("missing or was found damaged");
+    repo.pgreel.run(["verify"]).success();
+    let shared = of_first.iter().filter(|path| path.starts_with(&packs));
+    let shared = shared.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
+    fs::rename(shared, repo.path("away")).unwrap();
+    repo.pgreel.run(["merge"]).code(1).stderr_has("missing");
+    fs::rename(repo.path("away"), shared).unwrap();
 
     flip(repo.object(&second), -30);
     repo.pgreel.run(["expire", "--keep", "1"]).code(1).stderr_has("nothing is removed");

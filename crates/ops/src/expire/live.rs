@@ -1,6 +1,6 @@
 //! The extents and maps that kept backups use, at a bit per extent.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
@@ -13,7 +13,7 @@ pub(super) struct Live<'a> {
     cluster: &'a Cluster,
     /// Every pack that is there.
     pub packs: BTreeMap<PackId, Pack>,
-    /// Each with whether all of its packs are there.
+    /// Each with whether all of its packs are there and sound.
     maps: Mutex<HashMap<MapId, bool>>,
 }
 
@@ -21,6 +21,7 @@ pub(super) struct Live<'a> {
 pub(super) struct Pack {
     /// Oldest first, and never empty.
     pub generations: Vec<ListedPack>,
+    is_damaged: bool,
     slots: Mutex<Slots>,
 }
 
@@ -35,15 +36,17 @@ impl Pack {
 }
 
 impl<'a> Live<'a> {
-    pub(super) fn new(cluster: &'a Cluster) -> Result<Live<'a>> {
+    pub(super) fn new(cluster: &'a Cluster, damaged: &BTreeSet<String>) -> Result<Live<'a>> {
         let mut packs = BTreeMap::<PackId, Pack>::new();
         for listed in cluster.list_packs()? {
-            packs.entry(listed.id).or_default().generations.push(listed);
+            let pack = packs.entry(listed.id).or_default();
+            pack.generations.push(listed);
+            pack.is_damaged = damaged.contains(&listed.id.to_string());
         }
         Ok(Live { cluster, packs, maps: Mutex::default() })
     }
 
-    /// Says whether all of the backup's packs are there.
+    /// Says whether all of the backup's packs are there and sound. What it uses of a damaged one is live all the same.
     pub(super) fn add_backup(&mut self, id: &BackupId) -> Result<bool> {
         let added = self.cluster.manifest(id).and_then(|manifest| self.add(&manifest.entries, false));
         added.map_err(|error| match error.is_loss() {
@@ -88,6 +91,7 @@ impl<'a> Live<'a> {
                 Some(pack) => {
                     let mut slots = lock(&pack.slots);
                     run.iter().for_each(|extent| slots.insert(extent.address.slot));
+                    whole &= !pack.is_damaged;
                 }
                 None => whole = false,
             }

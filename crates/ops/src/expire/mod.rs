@@ -7,6 +7,7 @@ mod live;
 mod packs;
 mod pin;
 mod policy;
+mod probe;
 mod wal;
 
 use std::collections::BTreeSet;
@@ -25,6 +26,7 @@ use live::Live;
 pub use pin::{pin, unpin};
 use policy::Choice;
 pub use policy::Reason;
+use probe::Probe;
 
 /// An interrupted backup is taken up by the next one, unless that is this long in coming.
 const DRAFT_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -125,7 +127,8 @@ pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> R
     Ok(report)
 }
 
-/// The backups to keep, and what they use. One that turns out to lack a pack does not count, and the choice is made again.
+/// The backups to keep, and what they use. One that turns out to have lost a pack or WAL does not count, and the choice is
+/// made again.
 fn choose<'a>(
     coverage: &'a Coverage,
     objects: &[Held],
@@ -134,15 +137,21 @@ fn choose<'a>(
 ) -> Result<(Choice<'a>, Live<'a>)> {
     let pins = notes::backups_with::<Pin>(&coverage.cluster)?;
     let mut broken: BTreeSet<BackupId> = coverage.broken_backups().into_keys().collect();
+    let mut probe = Probe::new(coverage, objects)?;
     loop {
         let choice = Choice::make(coverage, objects, &broken, &pins, options, now)?;
-        let (mut live, known) = (Live::new(&coverage.cluster)?, broken.len());
+        let (mut live, known) = (Live::new(&coverage.cluster, &probe.damaged_packs)?, broken.len());
         for id in choice.ids() {
             if !live.add_backup(id)? {
                 broken.insert(id.clone());
             }
         }
-        if broken.len() == known {
+        for info in coverage.inventory.backups.iter().filter(|info| choice.keeps(&info.id)) {
+            if !broken.contains(&info.id) && probe.finds_lost_wal(info)? {
+                broken.insert(info.id.clone());
+            }
+        }
+        if !probe.finds_damaged_packs(&live)? && broken.len() == known {
             for id in choice.ids().filter(|id| broken.contains(id)) {
                 tracing::warn!(
                     "backup {id} cannot be restored, so it does not count; `pgreel verify` says why"

@@ -67,7 +67,7 @@ fn best_generation<'a>(remover: &Remover, pack: &'a Pack) -> Result<Option<&'a L
 }
 
 /// A damaged pack is left as it is, for whatever can still be read from it.
-fn unless_damaged<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(super) fn unless_damaged<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(error) if error.is_loss() => {
             tracing::warn!("{error}");

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_repo::{Held, Kind, Role};
 use pgreel_wal::{Lsn, Timeline};
@@ -13,6 +13,9 @@ use serde::Serialize;
 use super::{Kept, Options};
 use crate::coverage::Coverage;
 use crate::notes::is_trusted;
+
+/// A timeline that went on beside a newer one counts as in use for this long after its last write.
+const GRACE: SignedDuration = SignedDuration::from_hours(24);
 
 /// Why a backup stays. Of several reasons the first is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -61,6 +64,7 @@ impl<'a> Choice<'a> {
             needs: Vec::new(),
             active: written_since(objects, since.unwrap_or(Timestamp::MIN)),
         };
+        choice.active.extend(written_beside_newer(coverage, objects, now - GRACE)?);
         if let Some(timeline) = coverage.without_history.iter().find(|id| choice.active.contains(id)) {
             bail!(
                 "timeline {timeline} is in use but has no readable history file, so there is no telling what it needs\n  \
@@ -191,4 +195,35 @@ fn written_since(objects: &[Held], since: Timestamp) -> BTreeSet<Timeline> {
     });
     let since = writes.clone().map(|(time, _)| time).max().map_or(since, |last| last.min(since));
     writes.filter(|(time, _)| *time >= since).map(|(_, timeline)| timeline).collect()
+}
+
+/// The timelines that were written to since this time, and after a newer one began, as production is beside a restored
+/// copy. WAL from before the fork does not count: after a failover it may well arrive late.
+fn written_beside_newer(
+    coverage: &Coverage,
+    objects: &[Held],
+    since: Timestamp,
+) -> Result<BTreeSet<Timeline>> {
+    let (cluster, mut found) = (&coverage.cluster, BTreeSet::new());
+    for line in &coverage.lines {
+        let Some(history) = objects.iter().find(|held| held.kind == Kind::History(line.timeline())) else {
+            continue;
+        };
+        for held in objects.iter().filter(|held| held.modified >= since.max(history.modified)) {
+            let Kind::Wal(segment, role @ (Role::Whole | Role::Tail)) = held.kind else { continue };
+            if segment.timeline >= line.timeline() || found.contains(&segment.timeline) {
+                continue;
+            }
+            let went_on = match line.route.history.span(segment.timeline).map(|span| span.end) {
+                None => true,
+                Some(fork) if segment.number < cluster.segment_size().number_of(fork) => false,
+                Some(fork) => {
+                    role == Role::Whole
+                        || coverage.inventory.is_streamed_past(cluster, segment.timeline, fork)?
+                }
+            };
+            found.extend(went_on.then_some(segment.timeline));
+        }
+    }
+    Ok(found)
 }

@@ -18,7 +18,7 @@ use serde::Serialize;
 
 use crate::backup::{End, confirm_wal};
 use crate::restore::{Base, Checkpoint, Plan, Request, replay};
-use crate::{Inventory, Progress, notes};
+use crate::{Inventory, Progress, notes, parallel};
 use overlay::Overlay;
 
 #[derive(Debug, Serialize)]
@@ -57,6 +57,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let mut next = survey.handover();
     report.warnings.extend(survey.why_early().map(|reason| format!("the merge stops early: {reason}")));
     let base = Base::open(cluster, &parent.id)?;
+    check_packs(cluster, &base)?;
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
         let overlay = Overlay::new(cluster, &base, memory / 2);
@@ -112,6 +113,26 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     lease.confirm()?;
     cluster.publish(&manifest)?;
     Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
+}
+
+/// Most extents are handed on unread, so a pack that is lost would go unnoticed.
+fn check_packs(cluster: &Cluster, base: &Base) -> Result<()> {
+    let damaged = notes::damaged_packs(cluster)?;
+    parallel::map(&base.manifest.entries, cluster.repository().lookups(), |entry| {
+        let Node::File { size, map } = &entry.node else { return Ok(()) };
+        for run in cluster.load_map(map, *size)?.chunk_by(|a, b| a.address.pack == b.address.pack) {
+            let pack = run[0].address.pack;
+            anyhow::ensure!(
+                base.packs.get(pack).is_some()
+                    && (damaged.is_empty() || !damaged.contains(&pack.to_string())),
+                "backup {} needs pack {pack}, which is missing or was found damaged\n  \
+                 hint: `pgreel backup` takes a sound one.",
+                base.manifest.info.id
+            );
+        }
+        Ok(())
+    })?;
+    Ok(())
 }
 
 /// With these two, PostgreSQL takes the files for a backup of a standby that is consistent after the checkpoint.

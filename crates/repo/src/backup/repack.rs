@@ -31,6 +31,11 @@ impl Cluster {
         self.pack_key(pack.id, pack.generation)
     }
 
+    /// Fails unless a pack has a sound head, and the length that its head gives, for the price of one small read.
+    pub fn check_pack_head(&self, pack: &ListedPack) -> Result<()> {
+        Packs::only(self, pack).open(pack.id)?.head.check_len(pack.stored_bytes)
+    }
+
     /// About how much of a pack's stored size is due to these slots, from 0 to 1, for the price of one small read.
     /// Frames count by their compressed size, since one may shrink ten times as much as another.
     pub fn live_share(&self, pack: &ListedPack, live: &Slots) -> Result<f64> {
@@ -54,12 +59,7 @@ impl Cluster {
         let (shared, OpenPack { head, index }) = (self.shared(), Packs::only(self, pack).open(pack.id)?);
         let bytes =
             shared.store.get(&head.key, None)?.ok_or_else(|| Error::Missing { key: head.key.clone() })?;
-        let mut damage = (bytes.len() as u64 != head.object_len()).then(|| {
-            Error::damaged(
-                &head.key,
-                format!("it has {} bytes instead of {}", bytes.len(), head.object_len()),
-            )
-        });
+        let mut damage = head.check_len(bytes.len() as u64).err();
         let mut content = Vec::new();
         for (frame, runs) in index.iter().enumerate() {
             let decoded = head.decode(

@@ -90,6 +90,12 @@ impl Cluster {
         self.open_segment(segment)?.summarize(segment).map(Some)
     }
 
+    /// Fails unless a segment's object has a sound head, which gives the length that it was listed with.
+    pub fn check_segment_head(&self, segment: Segment, listed_len: u64) -> Result<()> {
+        let key = self.file_key(self.name_of(segment));
+        self.shared().head(&key)?.ok_or(Error::Missing { key })?.check_len(listed_len)
+    }
+
     /// A timeline's ancestry, unless its history file is not in the archive.
     pub fn history(&self, timeline: Timeline) -> Result<Option<History>> {
         if timeline == Timeline(1) {
