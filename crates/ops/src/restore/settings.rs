@@ -120,8 +120,8 @@ pub(super) fn configure(
     }
     // A session can have turned this on for itself, and recovery panics without it.
     let is_in_place = |entry: fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-    if plan.survey.has_in_place_tablespace || fs::read_dir(root.join("pg_tblspc"))?.flatten().any(is_in_place)
-    {
+    let tablespaces = crate::datadir::if_there(fs::read_dir(root.join("pg_tblspc")))?;
+    if plan.survey.has_in_place_tablespace || tablespaces.into_iter().flatten().flatten().any(is_in_place) {
         set("allow_in_place_tablespaces", b"on");
     }
     if request.action == Action::Pause && is_on("hot_standby") == Some(false) {
