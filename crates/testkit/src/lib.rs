@@ -58,7 +58,7 @@ pub use command::{Outcome, Run, command};
 pub use corpus::{Corpus, Options};
 pub use crashes::{Crash, Crashes};
 pub use files::{copy_tree, file_names, is_segment_name, tree_size};
-pub use majors::{MAJORS, in_ci, majors, newest, requested_majors, with_major};
+pub use majors::{MAJORS, in_ci, majors, newest, oldest_minor, requested_majors, with_major};
 pub use miniature::Miniature;
 pub use pgreel::Pgreel;
 pub use receiver::Receiver;

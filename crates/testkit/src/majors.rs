@@ -8,6 +8,12 @@ use crate::Postgres;
 /// The majors that pgreel supports.
 pub const MAJORS: [u32; 4] = [15, 16, 17, 18];
 
+/// The oldest minor of `major` that can be installed.
+pub fn oldest_minor(major: u32) -> String {
+    // conda-forge's 15.0 needs a libpq that is gone.
+    format!("{major}.{}", u32::from(major == 15))
+}
+
 pub fn in_ci() -> bool {
     std::env::var("CI").is_ok_and(|value| value == "true")
 }

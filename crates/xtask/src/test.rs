@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
-use pgreel_testkit::{Postgres, in_ci, requested_majors, tools};
+use anyhow::{Context, Result, bail, ensure};
+use pgreel_testkit::{Postgres, in_ci, oldest_minor, requested_majors, tools};
 
 use crate::cargo;
 
@@ -40,11 +40,11 @@ pub fn set_up() -> Result<Coverage> {
             }
         }
     }
-    ensure!(!coverage.present.is_empty(), "there is no PostgreSQL to test with");
+    let newest = coverage.present.last().context("there is no PostgreSQL to test with")?;
 
     let suites = coverage.present.iter().map(|postgres| tools::regression_suite(postgres.major()));
     let others = suites.chain([tools::minio(), tools::azurite(), tools::system_program("curl", "curl")]);
-    for missing in others.filter_map(Result::err) {
+    for missing in others.filter_map(Result::err).chain(Postgres::find(oldest_minor(newest.major())).err()) {
         ensure!(!in_ci(), missing);
         eprintln!("warning: {missing}\n  The tests that need it will fail.");
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pgreel_testkit::{Options, Workload, workloads};
+use pgreel_testkit::{Options, Workload, oldest_minor, workloads};
 
 use super::HandOver;
 
@@ -87,8 +87,7 @@ pub fn quick(major: u32) -> Vec<Row> {
 pub fn full(major: u32) -> Vec<Row> {
     use workloads::{BULK, CONCURRENT, DROPDB, REGRESS, SEGMENTS, SHOP, TRANSACTIONS};
 
-    // conda-forge's 15.0 cannot be installed: the libpq that it needs is gone.
-    let oldest = format!("{major}.{}", u32::from(major == 15));
+    let oldest = oldest_minor(major);
     let odd = major % 2 == 1;
     // The regression suite runs on the newest minors only: its tests for bugs since fixed crash the oldest.
     let mut rows = vec![Row::new(major, &REGRESS).checksums(odd)];

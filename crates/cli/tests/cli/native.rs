@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use pgreel_testkit::{Cluster, Shutdown, file_names, is_segment_name, majors, newest};
+use pgreel_testkit::{
+    Cluster, Postgres, Run, Shutdown, file_names, is_segment_name, majors, newest, oldest_minor,
+};
 
 use crate::support::{Repo, flip, mark, marks};
 
@@ -64,6 +66,58 @@ fn maps_copies_and_unlogged_tables_survive_incrementals_and_replay() {
                 copy.assert_intact();
             }
         }
+    }
+}
+
+/// Minors have changed how multixact offsets are logged, and some could not replay their predecessors' WAL.
+#[test]
+fn multixacts_stay_readable_when_the_minor_is_upgraded_in_mid_archive() {
+    // More than a page of offsets: each turn makes a multixact of a subtransaction and its parent.
+    const MULTIXACTS: &str = "
+        do $$ begin
+          perform from shared for key share;
+          for i in 1..2500 loop
+            begin update shared set hits = hits + 1 where n = i; exception when raise_exception then end;
+          end loop;
+        end $$";
+    const MEMBERS: &str = "
+        checkpoint;
+        select count(*) from pg_control_checkpoint(),
+          generate_series(oldest_multi_xid::text::int, next_multixact_id::text::int - 1) id,
+          pg_get_multixact_members(id::text::xid)";
+    let (repo, new) = (Repo::new(), newest());
+    let old = Postgres::find(oldest_minor(new.major())).unwrap();
+    let mut server = repo.archiving(&old).set("autovacuum", "off").start();
+    server.sql("alter database template0 allow_connections true");
+    server.sql("create table shared (n int primary key, hits int)");
+    server.sql("insert into shared select generate_series(1, 2500), 0");
+    repo.backup(&server, &[]);
+
+    let mut points = Vec::new();
+    let mut work = |server: &Cluster, name: &'static str| {
+        // The same steps twice, for native replay before the checkpoint and for PostgreSQL after it.
+        for between in ["checkpoint", &format!("select pg_create_restore_point('{name}')")] {
+            server.sql(MULTIXACTS);
+            server.command("vacuumdb").args(["--all", "--freeze", "--quiet"]).succeed();
+            server.sql(MULTIXACTS);
+            server.sql(between);
+        }
+        points.push((name, server.digest()));
+        server.archive_now();
+    };
+    work(&server, "old");
+    server.stop();
+    let mut upgraded = Cluster::builder(&new).open(server.data_dir());
+    upgraded.start();
+    work(&upgraded, "new");
+
+    for (name, digest) in points {
+        let (mut copy, report) = repo.restore(&new, &["--name", name]);
+        assert!(report["native_wal_bytes"].as_u64() > Some(1 << 20), "{report}");
+        copy.recover();
+        assert_eq!(copy.sql(MEMBERS), "5000");
+        copy.assert_same_data(&digest);
+        copy.sql(MULTIXACTS);
     }
 }
 

@@ -43,6 +43,27 @@ fn a_hole_left_by_a_failover_is_reported_and_filled_from_the_new_primary() {
 }
 
 #[test]
+fn a_full_segment_outranks_the_partial_file_of_a_promotion_and_both_are_kept() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let primary = repo.archiving(&postgres).start();
+    let standby = primary.standby();
+    repo.backup(&primary, &[]);
+    mark(&primary, 1);
+    standby.catch_up_with(&primary);
+    standby.promote();
+    mark(&standby, 20);
+    standby.archive_now();
+    mark(&primary, 2);
+    let name = primary.archive_now();
+
+    let partial = format!("{name}.partial");
+    assert!(repo.fetch(&partial) == fs::read(standby.wal_dir().join(&partial)).unwrap());
+    assert!(repo.fetch(&name) == fs::read(primary.wal_dir().join(&name)).unwrap());
+    assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "1"])), "1,2");
+    assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "2"])), "1,20");
+}
+
+#[test]
 fn a_test_restore_does_not_poison_the_archive_unnoticed() {
     let (repo, postgres) = (Repo::new(), newest());
     let primary = repo.archiving(&postgres).start();

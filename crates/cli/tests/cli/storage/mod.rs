@@ -5,7 +5,7 @@ mod encryption;
 mod outages;
 mod settings;
 
-use pgreel_testkit::{FaultyProxy, Minio, Pgreel, TempDir, scratch};
+use pgreel_testkit::{Cluster, FaultyProxy, Minio, Pgreel, Postgres, TempDir, scratch};
 
 use crate::support::binary;
 
@@ -41,6 +41,13 @@ impl Bucket {
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, content).unwrap();
         self.path(name)
+    }
+
+    /// A running server with small segments that archives through the module, as this settings file says.
+    fn archiving(&self, postgres: &Postgres, config: &str) -> Cluster {
+        let module = self.pgreel.json(["module", "install", &self.path("lib")]);
+        let builder = Cluster::builder(postgres).segment_size_mb(1).set("archive_mode", "on");
+        builder.set("archive_library", module["path"].as_str().unwrap()).set("pgreel.config", config).start()
     }
 
     /// A settings file that is all a server needs, with its keys in files beside it.

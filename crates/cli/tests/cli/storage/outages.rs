@@ -157,12 +157,7 @@ fn an_outage_shows_at_once_loses_no_wal_and_never_ends_recovery() {
     let (bucket, postgres) = (Bucket::new(), newest());
     let config = bucket.settings_file("retry_seconds = 0.3");
     let pgreel = binary().env("PGREEL_CONFIG", &config);
-    let module = pgreel.json(["module", "install", &bucket.path("lib")]);
-    let builder = Cluster::builder(&postgres).segment_size_mb(1).set("archive_mode", "on");
-    let mut server = builder
-        .set("archive_library", module["path"].as_str().unwrap())
-        .set("pgreel.config", &config)
-        .start();
+    let mut server = bucket.archiving(&postgres, &config);
     pgreel.server(&server).run(["backup"]).success();
 
     bucket.proxy.inject(|_| Some(Fault::Status(500)));
@@ -190,4 +185,34 @@ fn an_outage_shows_at_once_loses_no_wal_and_never_ends_recovery() {
     copy.set_env("PGREEL_RETRY_SECONDS", "20");
     copy.recover();
     assert_eq!(marks(&copy), "1,2,3,4,5,6,7,8,9,10");
+}
+
+// The server asks for each segment on both timelines, while the prefetcher is still busy with one of them.
+#[test]
+fn recovery_crosses_a_promotion_whichever_download_ends_first() {
+    let (bucket, postgres) = (Bucket::new(), newest());
+    let config = bucket.settings_file("");
+    let pgreel = binary().env("PGREEL_CONFIG", &config);
+    let mut server = bucket.archiving(&postgres, &config);
+    pgreel.server(&server).run(["backup"]).success();
+    for value in 1..=6 {
+        if value == 4 {
+            server.switch_timeline();
+        }
+        mark(&server, value);
+        server.archive_now();
+    }
+    server.sql("select pg_create_restore_point('after')");
+    mark(&server, 7);
+    server.archive_now();
+
+    let directory = bucket.path("restored");
+    pgreel.run(["restore", "--replay", "postgres", "--name", "after", &directory]).success();
+    let delays = [5, 20, 80].map(|millis| Fault::Delay(Duration::from_millis(millis)));
+    for seed in 0..8 {
+        bucket.proxy.inject_at_random(seed, 0.7, &delays);
+        let mut copy = Cluster::builder(&postgres).copy_of(directory.as_ref());
+        copy.recover();
+        assert_eq!(marks(&copy), "1,2,3,4,5,6");
+    }
 }
