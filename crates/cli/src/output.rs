@@ -69,6 +69,11 @@ pub fn bytes(count: u64) -> impl Display {
     HumanBytes(count)
 }
 
+/// As in "1 backup" and "2 backups".
+pub fn counted<N: Display + PartialEq + From<u8>>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == N::from(1) { "" } else { "s" })
+}
+
 /// A bar on a terminal, and a line now and then elsewhere.
 pub struct Progress {
     next_line: Option<Mutex<Instant>>,

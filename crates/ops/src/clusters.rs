@@ -15,10 +15,10 @@ pub fn choose_cluster(repository: &Repository, wanted: Option<SystemId>) -> Resu
             let last = clusters.pop().with_context(|| {
                 format!("nothing has been stored in {location} yet\n  hint: run `pgreel setup`, then `pgreel backup`.")
             })?;
-            if !clusters.is_empty() {
-                let id = last.identity().system_id;
+            if let Some(before) = clusters.last() {
+                let (id, before) = (last.identity().system_id, before.identity().system_id);
                 tracing::info!(
-                    "using cluster {id}, the newest in this repository; --cluster chooses another"
+                    "using cluster {id}, the newest in this repository; the one before it is --cluster {before}"
                 );
             }
             Ok(last)

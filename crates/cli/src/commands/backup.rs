@@ -48,7 +48,7 @@ pub fn describe(info: &BackupInfo) -> String {
     let kind = format!("{:?}", info.kind).to_lowercase();
     let corrupt = match info.corrupt_pages {
         0 => String::new(),
-        count => format!("\n{count} pages had a wrong checksum on the server."),
+        count => format!("\n{} had a wrong checksum on the server.", output::counted(count, "page")),
     };
     format!(
         "Backup {} ({kind}): {} in {} files, stored in {}.\nIt can be restored to any point from {:.0} ({} on timeline {}).{corrupt}",

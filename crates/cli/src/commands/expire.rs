@@ -7,7 +7,7 @@ use pgreel_repo::backup::BackupId;
 use serde_json::json;
 
 use crate::input;
-use crate::output::{self, Progress, bytes};
+use crate::output::{self, Progress, bytes, counted};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -66,11 +66,11 @@ fn describe(report: &Report) -> String {
     lines.extend(report.kept.iter().map(kept_line));
     lines.sort();
     lines.push(format!(
-        "{removed} {} backups, {} segments and {} packs, and {rewrote} {} packs: {} freed.",
-        report.expired.len(),
-        report.removed_segments,
-        report.removed_packs,
-        report.rewritten_packs,
+        "{removed} {}, {} and {}, and {rewrote} {}: {} freed.",
+        counted(report.expired.len(), "backup"),
+        counted(report.removed_segments, "segment"),
+        counted(report.removed_packs, "pack"),
+        counted(report.rewritten_packs, "pack"),
         bytes(report.freed_bytes)
     ));
     lines.join("\n")

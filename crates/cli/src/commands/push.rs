@@ -45,8 +45,8 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
         }
         let count = |outcome| files.iter().filter(|file| file.outcome == outcome).count();
         format!(
-            "Stored {} files in {}, and repaired {}; {} were archived already.",
-            count(Outcome::Stored),
+            "Stored {} in {}, repaired {}, and found {} archived already.",
+            output::counted(count(Outcome::Stored), "file"),
             bytes(files.iter().map(|file| file.stored_bytes).sum()),
             count(Outcome::Repaired),
             count(Outcome::AlreadyStored)

@@ -4,7 +4,7 @@ use anyhow::Result;
 use pgreel_ops::verify::{BrokenBackup, ClusterReport, Fault, Report, verify};
 
 use super::status::{cost, damage_line, gap_line, history_line, moment};
-use crate::output::{self, Progress, bytes};
+use crate::output::{self, Progress, bytes, counted};
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings) -> Result<ExitCode> {
@@ -40,12 +40,12 @@ fn cluster_lines(cluster: &ClusterReport) -> Vec<String> {
         }));
     }
     let head = format!(
-        "Cluster {}: read {} backups and {} segments, {} in {} objects.",
+        "Cluster {}: read {} and {}, {} in {}.",
         cluster.system_id,
-        cluster.backups,
-        cluster.segments,
+        counted(cluster.backups, "backup"),
+        counted(cluster.segments, "segment"),
         bytes(cluster.stored_bytes),
-        cluster.objects
+        counted(cluster.objects, "object")
     );
     [head].into_iter().chain(details.iter().map(|line| format!("  {line}"))).collect()
 }
