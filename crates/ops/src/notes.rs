@@ -101,6 +101,11 @@ pub(crate) fn damaged_packs(cluster: &Cluster) -> Result<BTreeSet<String>> {
     Ok(cluster.list_notes::<DamagedPack>()?.into_iter().map(|note| note.name).collect())
 }
 
+/// The backups whose files the last `verify` could not read back.
+pub(crate) fn broken_backups(cluster: &Cluster) -> Result<Vec<BackupId>> {
+    Ok(readable::<Verification>(cluster, LAST)?.map(|last| last.broken_backups).unwrap_or_default())
+}
+
 /// Whether a backup was read from a server, or is among the `confirmed`.
 pub fn is_trusted(backup: &BackupInfo, confirmed: &BTreeSet<BackupId>) -> bool {
     backup.kind != BackupKind::Synthetic || confirmed.contains(&backup.id)

@@ -128,6 +128,24 @@ fn no_harm_to_any_object_goes_unnoticed_or_reaches_a_restore() {
 }
 
 #[test]
+fn a_restore_passes_over_a_backup_that_verify_found_damaged() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).start();
+    let sound = repo.backup(&server, &[]);
+    let packs = || files_under(&repo.object("cluster").with_file_name("packs"));
+    let of_sound = packs();
+    mark(&server, 1);
+    let damaged = repo.backup(&server, &[]);
+    packs().iter().filter(|pack| !of_sound.contains(pack)).for_each(|pack| flip(pack, -1));
+    repo.pgreel.run(["verify"]).code(1);
+
+    let (mut copy, report) = repo.restore(&postgres, &[]);
+    assert!(report["backup"]["id"] == sound && report["warnings"].to_string().contains(&damaged), "{report}");
+    copy.recover();
+    assert_eq!(marks(&copy), "1");
+}
+
+#[test]
 fn a_damaged_pack_costs_its_backups_and_is_not_shared_again() {
     let (repo, postgres) = (Repo::new(), newest());
     let server = repo.archiving(&postgres).start();

@@ -1,13 +1,13 @@
 //! What the repository already holds of each file, from the last backup and from an interrupted one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::Result;
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{Address, BackupId, Extent, ExtentHash, FileMap, Manifest, Node, Packs};
 
 use crate::inventory::Backups;
-use crate::notes::DamagedPack;
+use crate::notes;
 
 pub(super) struct Baseline {
     cluster: Cluster,
@@ -39,8 +39,7 @@ impl Baseline {
         if !draft.is_empty() {
             tracing::info!("taking up a backup that was interrupted");
         }
-        let damaged: HashSet<_> =
-            cluster.list_notes::<DamagedPack>()?.into_iter().map(|note| note.name).collect();
+        let damaged = notes::damaged_packs(cluster)?;
         Ok(Baseline {
             cluster: cluster.clone(),
             packs: cluster.packs()?.without(|id| damaged.contains(&id.to_string())),

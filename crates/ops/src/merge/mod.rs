@@ -48,9 +48,8 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (parent, survey) = (&plan.backup, &plan.survey);
     let mut report =
         Report { parent: parent.id.clone(), backup: None, wal_bytes: 0, warnings: plan.warnings.clone() };
-    let verified = notes::readable::<notes::Verification>(cluster, notes::LAST)?;
     anyhow::ensure!(
-        verified.is_none_or(|last| !last.broken_backups.contains(&parent.id)),
+        !notes::broken_backups(cluster)?.contains(&parent.id),
         "backup {} was found damaged, and a backup made from it would be too\n  hint: `pgreel backup` takes a sound one.",
         parent.id
     );

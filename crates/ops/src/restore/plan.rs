@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pgreel_repo::Cluster;
-use pgreel_repo::backup::BackupInfo;
+use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_repo::wal::Happening;
 use pgreel_wal::{Timeline, Timestamp};
 
@@ -29,18 +29,14 @@ pub struct Plan {
 
 impl Plan {
     pub fn make(cluster: &Cluster, inventory: &Inventory, request: &Request) -> Result<Plan> {
-        let backups = usable_backups(inventory, request)?;
+        let broken = notes::broken_backups(cluster)?;
+        let backups = usable_backups(inventory, &broken, request)?;
         let mut route = choose_route(cluster, inventory, &backups, request.timeline)?;
         let last = route.find_end(inventory)?.context("none of the WAL that the backup needs is archived")?;
         let mut backups: Vec<&BackupInfo> =
             backups.into_iter().filter(|backup| route.leads_from(backup)).collect();
         backups.sort_by_key(|backup| std::cmp::Reverse(backup.end_lsn));
 
-        let mut warnings: Vec<String> = inventory
-            .unreadable
-            .iter()
-            .map(|(id, _)| format!("backup {id} is damaged, and is passed over"))
-            .collect();
         let (backup, mut survey) = loop {
             let (backup, survey) = choose_backup(&route, &backups, request, last)?;
             // Summaries cannot show that a stored copy has rotted, and recovery must not run into one.
@@ -48,6 +44,13 @@ impl Plan {
                 break (backup, survey);
             }
         };
+        let damaged =
+            inventory.unreadable.iter().map(|(id, _)| id).chain(&broken).filter(|&id| *id != backup.id);
+        let mut warnings: Vec<String> = damaged
+            .collect::<BTreeSet<_>>()
+            .iter()
+            .map(|id| format!("backup {id} is damaged, and is passed over"))
+            .collect();
         if survey.stop.is_none() && survey.obstacle.is_none() {
             let later = inventory
                 .backups
@@ -99,7 +102,11 @@ impl Plan {
     }
 }
 
-fn usable_backups<'a>(inventory: &'a Inventory, request: &Request) -> Result<Vec<&'a BackupInfo>> {
+fn usable_backups<'a>(
+    inventory: &'a Inventory,
+    broken: &[BackupId],
+    request: &Request,
+) -> Result<Vec<&'a BackupInfo>> {
     if let Some(id) = &request.backup {
         if let Some((_, error)) = inventory.unreadable.iter().find(|(damaged, _)| damaged == id) {
             bail!("{error}");
@@ -113,12 +120,16 @@ fn usable_backups<'a>(inventory: &'a Inventory, request: &Request) -> Result<Vec
     let trusted = |backup: &&BackupInfo| {
         request.replay == Replay::Native || notes::is_trusted(backup, &inventory.confirmed)
     };
-    let backups: Vec<_> = inventory.backups.iter().filter(trusted).collect();
+    let mut backups: Vec<_> = inventory.backups.iter().filter(trusted).collect();
+    // The damage may have been mended since, so where there is nothing else they get their chance.
+    if backups.iter().any(|backup| !broken.contains(&backup.id)) {
+        backups.retain(|backup| !broken.contains(&backup.id));
+    }
     match inventory.unreadable.first() {
         Some((_, error)) if backups.is_empty() => bail!("{error}"),
         _ => ensure!(
             !backups.is_empty(),
-            "this cluster has no backup to restore\n  hint: `pgreel backup` takes one."
+            "this cluster has no backup to restore\n  hint: `pgreel backup` takes one. Those from before a pg_upgrade need --cluster, which `pgreel status` shows."
         ),
     }
     Ok(backups)
