@@ -21,6 +21,5 @@ pub use connection::{Connection, Row, quote_identifier, quote_literal};
 pub use conninfo::ConnInfo;
 pub use error::{Error, ErrorKind, Result};
 pub use replication::{
-    Archive, BackupOptions, BaseBackup, Event, Position, Replication, Slot, SystemIdentity, Tablespace,
-    WalStream,
+    Archive, BaseBackup, Event, Position, Replication, Slot, SystemIdentity, Tablespace, WalStream,
 };

@@ -16,55 +16,9 @@ const NEW_ARCHIVE: u8 = b'n';
 const DATA: u8 = b'd';
 const PROGRESS: u8 = b'p';
 
-/// How to take a base backup.
-#[derive(Clone, Debug)]
-pub struct BackupOptions {
-    /// Goes into `backup_label`.
-    pub label: String,
-    /// Checkpoints at full speed instead of spreading the writes.
-    pub fast_checkpoint: bool,
-    /// Makes the server wait at the end until its archiver has stored the WAL that the backup needs.
-    pub wait_for_archive: bool,
-    /// Lists tablespaces in a `tablespace_map` file instead of as links under `pg_tblspc`.
-    pub tablespace_map: bool,
-    /// Makes the server check page checksums. Each bad page is a warning, and `finish` then fails with `XX001`.
-    pub verify_checksums: bool,
-    /// A limit in bytes per second, which is kept between the server's bounds of 32 KiB and 1 GiB.
-    pub max_rate: Option<u64>,
-}
-
-impl Default for BackupOptions {
-    fn default() -> Self {
-        Self {
-            label: "pgreel".into(),
-            fast_checkpoint: true,
-            wait_for_archive: false,
-            tablespace_map: true,
-            verify_checksums: true,
-            max_rate: None,
-        }
-    }
-}
-
-impl BackupOptions {
-    fn command(&self) -> Result<String> {
-        // A line break would let the label pose as further lines of backup_label.
-        if self.label.contains(['\n', '\r']) {
-            return Err(Error::settings("a backup's label must be a single line"));
-        }
-        // The replication grammar has no backslash escapes, so `quote_literal` does not fit.
-        Ok(format!(
-            "BASE_BACKUP (LABEL '{}', PROGRESS, CHECKPOINT '{}', WAIT {}, TABLESPACE_MAP {}, VERIFY_CHECKSUMS {}{})",
-            self.label.replace('\'', "''"),
-            if self.fast_checkpoint { "fast" } else { "spread" },
-            self.wait_for_archive,
-            self.tablespace_map,
-            self.verify_checksums,
-            self.max_rate
-                .map_or_else(String::new, |rate| format!(", MAX_RATE {}", (rate >> 10).clamp(32, 1 << 20))),
-        ))
-    }
-}
+/// With `TABLESPACE_MAP`, version 15 would silently leave out the tablespaces that lie inside `pg_tblspc`. With
+/// `VERIFY_CHECKSUMS`, one bad page would fail the whole backup, just when a backup is needed most.
+const OPTIONS: &str = "PROGRESS, CHECKPOINT 'fast', WAIT false, TABLESPACE_MAP false, VERIFY_CHECKSUMS false";
 
 /// The data directory or a tablespace outside it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,8 +60,13 @@ pub struct BaseBackup<'a> {
 }
 
 impl<'a> BaseBackup<'a> {
-    pub(super) fn start(session: &'a mut Session, options: &BackupOptions) -> Result<Self> {
-        let command = options.command()?;
+    pub(super) fn start(session: &'a mut Session, label: &str) -> Result<Self> {
+        // A line break would let the label pose as further lines of backup_label.
+        if label.contains(['\n', '\r']) {
+            return Err(Error::settings("a backup's label must be a single line"));
+        }
+        // The replication grammar has no backslash escapes, so `quote_literal` does not fit.
+        let command = format!("BASE_BACKUP (LABEL '{}', {OPTIONS})", label.replace('\'', "''"));
         session.start(|out| frontend::query(&command, out))?;
         let (rows, next) = session.rows()?;
         let (Some((start, tablespaces)), tag::COPY_OUT_RESPONSE) = (rows.split_first(), next) else {

@@ -3,7 +3,7 @@
 mod backup;
 mod stream;
 
-pub use backup::{Archive, BackupOptions, BaseBackup, Tablespace};
+pub use backup::{Archive, BaseBackup, Tablespace};
 use pgreel_wal::{Lsn, Major, SegmentSize, Timeline};
 pub use stream::{Event, WalStream};
 
@@ -91,12 +91,8 @@ impl Replication {
 
     /// Creates a slot that keeps WAL from now on. Returns `false` if there is one of that name already.
     pub fn create_slot(&mut self, name: &str) -> Result<bool> {
-        self.run_unless(&create_slot_command(name, ""), DUPLICATE_OBJECT)
-    }
-
-    /// Creates a slot that keeps WAL from now until this session ends or a command in it fails.
-    pub fn create_temporary_slot(&mut self, name: &str) -> Result<()> {
-        self.session.run(&create_slot_command(name, " TEMPORARY")).map(drop)
+        let command = format!("CREATE_REPLICATION_SLOT {} PHYSICAL (RESERVE_WAL)", quote_identifier(name));
+        self.run_unless(&command, DUPLICATE_OBJECT)
     }
 
     /// Looks up a slot.
@@ -112,11 +108,12 @@ impl Replication {
         self.run_unless(&format!("DROP_REPLICATION_SLOT {}", quote_identifier(name)), UNDEFINED_OBJECT)
     }
 
-    /// Starts a base backup, and returns once its checkpoint is done.
+    /// Starts a base backup, and returns once its checkpoint is done. The server neither checks pages nor waits for
+    /// its archiver.
     ///
     /// Dropping the backup before [`BaseBackup::finish`] leaves this session unusable.
-    pub fn base_backup(&mut self, options: &BackupOptions) -> Result<BaseBackup<'_>> {
-        BaseBackup::start(&mut self.session, options)
+    pub fn base_backup(&mut self, label: &str) -> Result<BaseBackup<'_>> {
+        BaseBackup::start(&mut self.session, label)
     }
 
     /// Starts to stream the WAL of `timeline` from `lsn`.
@@ -138,10 +135,6 @@ impl Replication {
             Err(error) => Err(error),
         }
     }
-}
-
-fn create_slot_command(name: &str, persistence: &str) -> String {
-    format!("CREATE_REPLICATION_SLOT {}{persistence} PHYSICAL (RESERVE_WAL)", quote_identifier(name))
 }
 
 fn position(row: &RawRow, lsn_column: usize, timeline_column: usize) -> Result<Position> {

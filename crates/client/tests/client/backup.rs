@@ -1,10 +1,9 @@
 //! Base backups.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 
-use pgreel_client::BackupOptions;
 use pgreel_testkit::{Cluster, majors, newest, scratch};
 
 use crate::{fails, replication};
@@ -23,9 +22,7 @@ fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
         ));
 
         let mut session = replication(&cluster);
-        let options =
-            BackupOptions { label: r"it's a \ label".into(), max_rate: Some(u64::MAX), ..Default::default() };
-        let mut backup = session.base_backup(&options).unwrap();
+        let mut backup = session.base_backup(r"it's a \ label").unwrap();
         let start = backup.start_position();
         let listed: Vec<_> =
             backup.tablespaces().iter().map(|space| (space.oid, space.location.clone())).collect();
@@ -42,7 +39,7 @@ fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
         let label = fs::read_to_string(data.join("backup_label")).unwrap();
         assert!(label.starts_with(&format!("START WAL LOCATION: {} ", start.lsn)), "{label}");
         assert!(label.contains("LABEL: it's a \\ label\n"), "{label}");
-        assert!(fs::read_to_string(data.join("tablespace_map")).unwrap().starts_with(&oid));
+        assert!(data.join("pg_tblspc").join(&oid).is_symlink());
 
         cluster.archive_now();
         fs::write(data.join("tablespace_map"), format!("{oid} {}\n", copy.path().join("space").display()))
@@ -59,27 +56,9 @@ fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
 
 #[test]
 fn a_backup_that_goes_wrong_never_looks_whole() {
-    let mut cluster = Cluster::builder(&newest()).segment_size_mb(1).start();
-    let table = cluster.sql("create table t as select 1 n; select pg_relation_filepath('t')");
-    cluster.stop();
-    File::options()
-        .write(true)
-        .open(cluster.data_dir().join(table))
-        .unwrap()
-        .write_all_at(b"damage", 4000)
-        .unwrap();
-    cluster.start();
-
+    let cluster = Cluster::builder(&newest()).segment_size_mb(1).start();
     let mut session = replication(&cluster);
-    let mut take = |verify_checksums| {
-        let mut backup = session.base_backup(&BackupOptions { verify_checksums, ..Default::default() })?;
-        while backup.next_archive()?.is_some() {}
-        backup.finish()
-    };
-    assert_eq!(fails(take(true), "checksum verification failure").sqlstate(), Some("XX001"));
-    take(false).unwrap();
-
-    let mut backup = session.base_backup(&BackupOptions::default()).unwrap();
+    let mut backup = session.base_backup("test").unwrap();
     let mut archive = backup.next_archive().unwrap().unwrap();
     archive.read_exact(&mut [0; 512]).unwrap();
     cluster.sql("select pg_terminate_backend(pid) from pg_stat_replication");
@@ -88,9 +67,6 @@ fn a_backup_that_goes_wrong_never_looks_whole() {
     backup.finish().unwrap_err();
 
     let mut session = replication(&cluster);
-    fails(
-        session.base_backup(&BackupOptions::default()).unwrap().finish(),
-        "before all its archives were read",
-    );
+    fails(session.base_backup("test").unwrap().finish(), "before all its archives were read");
     fails(session.identify_system(), "unusable");
 }

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener};
 use std::thread;
 use std::time::Duration;
 
-use pgreel_client::{BackupOptions, ConnInfo, Connection, Event, Replication, Result};
+use pgreel_client::{ConnInfo, Connection, Event, Replication, Result};
 use pgreel_wal::{Lsn, Timeline};
 
 use crate::{fails, info};
@@ -101,7 +101,7 @@ fn a_cut_conversation_fails_and_a_damaged_one_does_not_panic() {
     let stream = [login("18.0"), message(b'W', &[0; 3]), wal(100, b"abc"), message(b'C', b"COPY 0\0")];
     let take_backup = |info: &ConnInfo| {
         let mut session = Replication::connect(info)?;
-        let mut backup = session.base_backup(&BackupOptions::default())?;
+        let mut backup = session.base_backup("test")?;
         while backup.next_archive()?.is_some() {}
         backup.finish().map(drop)
     };

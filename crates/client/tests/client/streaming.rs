@@ -79,8 +79,8 @@ fn a_stream_carries_the_exact_wal_over_a_timeline_switch() {
         let mut stream = session.start_replication(None, Lsn(end.0 + (1 << 30)), next.timeline).unwrap();
         fails(stream.next(PATIENCE), "is ahead of the WAL flush position");
         drop(stream);
-        session.create_temporary_slot("brief").unwrap();
-        assert_eq!(standby.sql("select slot_name, temporary from pg_replication_slots"), "brief|t");
+        assert!(session.create_slot("after").unwrap());
+        assert_eq!(standby.sql("select slot_name, temporary from pg_replication_slots"), "after|f");
     }
 }
 

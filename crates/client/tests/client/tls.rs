@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
-use pgreel_client::{BackupOptions, Connection, Replication};
+use pgreel_client::{Connection, Replication};
 use pgreel_testkit::{Cluster, Outcome, Run, command, majors, newest};
 
 use crate::{fails, info, write_with_mode};
@@ -174,7 +174,7 @@ fn every_sslmode_behaves_as_in_libpq() {
     fails(Connection::connect(&info(&conninfo(&cluster, "sslrootcert=system"))), "certificate");
 
     let mut session = Replication::connect(&info(&conninfo(&cluster, "sslmode=require"))).unwrap();
-    let mut backup = session.base_backup(&BackupOptions::default()).unwrap();
+    let mut backup = session.base_backup("test").unwrap();
     let mut archive = tar::Archive::new(backup.next_archive().unwrap().unwrap());
     let mut compared = 0;
     for mut entry in archive.entries().unwrap().map(Result::unwrap) {

@@ -31,12 +31,19 @@ pub(super) fn backup<'a>(
     ensure_same_server(&mut session, directory)?;
     let run = begin(datadir::identity_of(&before))?;
 
-    let (is_standby, timeline) =
-        (session.parameter("in_hot_standby") == Some("on"), Timeline(before.checkpoint().timeline.get()));
-    run.ensure_archiving(&crate::setup::setting(&mut session, "archive_mode")?, is_standby, timeline)?;
+    if session.parameter("in_hot_standby") != Some("on")
+        && crate::setup::setting(&mut session, "archive_mode")? == "off"
+    {
+        let flushed = session.query_value("select pg_current_wal_flush_lsn()", &[])?;
+        run.ensure_streamed(
+            flushed.unwrap_or_default().parse()?,
+            Timeline(before.checkpoint().timeline.get()),
+        )?;
+    }
     let start =
         session.query_value("select pg_backup_start($1, fast => true)", &[&format!("pgreel {}", run.id)])?;
     let start: Lsn = start.unwrap_or_default().parse()?;
+
     let tree = Tree::scan(directory, before.layout())?;
     let ((label, end), taken) =
         run.take(tree.bytes(), before.checksums_enabled().then_some(start), |intake| {

@@ -24,6 +24,9 @@ use baseline::Baseline;
 use intake::{Intake, Taken};
 pub(crate) use wal::confirm_wal;
 
+/// A receiver that is not synchronous writes about once a second.
+const RECEIVER_PATIENCE: Duration = Duration::from_secs(3);
+
 pub enum Source {
     /// The server sends its files over a replication connection.
     Stream(ConnInfo),
@@ -105,25 +108,31 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// Fails at once where the backup's WAL would never come. On a standby, the primary's setting is what counts.
-    fn ensure_archiving(&self, archive_mode: &str, is_standby: bool, timeline: Timeline) -> Result<()> {
-        let is_streamed = || {
-            Ok::<_, pgreel_repo::Error>(
-                self.cluster.tails()?.iter().any(|tail| tail.segment.timeline == timeline),
-            )
-        };
-        ensure!(
-            archive_mode != "off" || is_standby || is_streamed()?,
-            "archive_mode is off and no receiver streams this server's WAL, without which a backup is of no use\n  \
-             hint: run `pgreel setup` and restart the server, unless it is a restored copy whose original still runs."
-        );
+    /// For a primary that does not archive, and has flushed its WAL up to `flushed`: fails unless a receiver takes it.
+    fn ensure_streamed(&self, flushed: Lsn, timeline: Timeline) -> Result<()> {
+        let deadline = Instant::now() + RECEIVER_PATIENCE;
+        // Just after a switch, a receiver that has everything has no tail.
+        while !self.cluster.tails()?.iter().any(|tail| tail.segment.timeline == timeline)
+            && self.cluster.summary(self.segment_before(flushed, timeline))?.is_none()
+        {
+            ensure!(
+                Instant::now() < deadline,
+                "archive_mode is off and no receiver streams this server's WAL, without which a backup is of no use\n  \
+                 hint: run `pgreel setup` and restart the server, unless it is a restored copy whose original still runs."
+            );
+            std::thread::sleep(RECEIVER_PATIENCE / 50);
+        }
         Ok(())
     }
 
     /// A history file in the archive leads every standby onto its timeline, so none is stored before WAL of that timeline is.
     fn await_wal(&self, end: Lsn, timeline: Timeline) -> Result<()> {
-        let number = self.cluster.segment_size().number_of(Lsn(end.0.saturating_sub(1)));
-        wal::wait_for(&self.cluster, Segment { timeline, number }, self.options.wal_timeout)
+        wal::wait_for(&self.cluster, self.segment_before(end, timeline), self.options.wal_timeout)
+    }
+
+    /// The segment that holds the last byte before `end`.
+    fn segment_before(&self, end: Lsn, timeline: Timeline) -> Segment {
+        Segment { timeline, number: self.cluster.segment_size().number_of(Lsn(end.0.saturating_sub(1))) }
     }
 
     /// Stores the files that `read` hands over, which are about `bytes` long. Pages last changed before

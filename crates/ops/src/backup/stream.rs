@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail};
-use pgreel_client::{BackupOptions, ConnInfo, Replication};
+use pgreel_client::{ConnInfo, Replication};
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::backup::{BackupInfo, Node};
 use pgreel_repo::{Identity, SystemId};
@@ -22,16 +22,14 @@ pub(super) fn backup<'a>(
     let system = session.identify_system()?;
     let system_id = SystemId(system.system_id);
     let run = begin(Identity { system_id, major: session.major(), segment_size: session.segment_size()? })?;
-    run.ensure_archiving(&session.show("archive_mode")?, session.is_standby(), system.timeline)?;
+    // On a standby, the primary's setting is what counts.
+    if !session.is_standby() && session.show("archive_mode")? == "off" {
+        run.ensure_streamed(system.flushed, system.timeline)?;
+    }
     let checksums = session.show("data_checksums")? == "on";
 
-    // The server would fail the whole backup for one bad page, just when a backup is needed most.
-    let options = BackupOptions {
-        label: format!("pgreel {}", run.id),
-        verify_checksums: false,
-        ..BackupOptions::default()
-    };
-    let mut backup = session.base_backup(&options)?;
+    let mut backup = session.base_backup(&format!("pgreel {}", run.id))?;
+
     let (start, bytes) =
         (backup.start_position(), backup.tablespaces().iter().map(|tablespace| tablespace.size).sum());
     let (label, taken) = run.take(bytes, checksums.then_some(start.lsn), |intake| {
@@ -84,6 +82,8 @@ fn unpack(archive: impl Read, prefix: &[u8], intake: &Intake) -> Result<Option<B
             _ if tree::is_left_out(&path)
                 && path != BackupLabel::PATH.as_bytes()
                 && path != b"global/pg_control" => {}
+            // The tablespace has an archive of its own, or is so new that the WAL creates it.
+            tar::EntryType::Symlink if path.starts_with(b"pg_tblspc/") => {}
             tar::EntryType::Directory => intake.node(&path, Node::Directory),
             tar::EntryType::Regular if path == BackupLabel::PATH.as_bytes() => {
                 let mut content = Vec::new();
