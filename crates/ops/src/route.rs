@@ -113,7 +113,7 @@ impl Route {
 
     /// Opens what there is of a segment that was not archived a moment ago, and says whether there is anything.
     fn take_in(&mut self, segment: Segment) -> Result<bool> {
-        let Some(Unfinished { file, complete, damage }) = self.cluster.salvage_unfinished(segment)? else {
+        let Some(Unfinished { file, complete, damage }) = self.cluster.open_unfinished(segment)? else {
             return Ok(false);
         };
         // If it has been archived since, its tail may have been half removed when it was read.

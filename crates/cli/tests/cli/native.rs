@@ -82,7 +82,7 @@ fn multixacts_stay_readable_when_the_minor_is_upgraded_in_mid_archive() {
         end $$";
     const MEMBERS: &str = "
         checkpoint;
-        select count(*) from pg_control_checkpoint(),
+        select count(*), sum(hashtext(id || mode || xid)) from pg_control_checkpoint(),
           generate_series(oldest_multi_xid::text::int, next_multixact_id::text::int - 1) id,
           pg_get_multixact_members(id::text::xid)";
     let (repo, new) = (Repo::new(), newest());
@@ -102,7 +102,7 @@ fn multixacts_stay_readable_when_the_minor_is_upgraded_in_mid_archive() {
             server.sql(MULTIXACTS);
             server.sql(between);
         }
-        points.push((name, server.digest()));
+        points.push((name, server.sql(MEMBERS), server.digest()));
         server.archive_now();
     };
     work(&server, "old");
@@ -111,11 +111,12 @@ fn multixacts_stay_readable_when_the_minor_is_upgraded_in_mid_archive() {
     upgraded.start();
     work(&upgraded, "new");
 
-    for (name, digest) in points {
+    for (name, members, digest) in points {
+        assert!(!members.starts_with("0|"));
         let (mut copy, report) = repo.restore(&new, &["--name", name]);
         assert!(report["native_wal_bytes"].as_u64() > Some(1 << 20), "{report}");
         copy.recover();
-        assert_eq!(copy.sql(MEMBERS), "5000");
+        assert_eq!(copy.sql(MEMBERS), members);
         copy.assert_same_data(&digest);
         copy.sql(MULTIXACTS);
     }

@@ -76,14 +76,15 @@ impl Tails {
     /// How far the tail is sound, and whether more was written.
     fn state(&self) -> (u64, bool) {
         let tail = self.cluster.open_tail(SEGMENT).unwrap().unwrap();
-        assert_eq!(self.cluster.open_unfinished(SEGMENT).is_err(), tail.damage().is_some());
+        assert_eq!(self.cluster.open_unfinished(SEGMENT).unwrap().unwrap().damage, tail.damage());
         (tail.end().0, tail.damage().is_some())
     }
 
     fn assert_holds(&self, expected: &[u8]) {
         let mut padded = expected.to_vec();
         padded.resize(self.cluster.segment_size().bytes() as usize, 0);
-        assert!(content(&self.cluster.open_unfinished(SEGMENT).unwrap().unwrap()) == padded);
+        let unfinished = self.cluster.open_unfinished(SEGMENT).unwrap().unwrap();
+        assert!(unfinished.damage.is_none() && content(&unfinished.file) == padded);
     }
 }
 
@@ -156,7 +157,7 @@ fn a_large_segment_is_streamed_and_read_frame_by_frame() {
     let (wal, zeros) = (batch.repeat(6), vec![0; (32 << 20) - 6 * batch.len()]);
     let mut writer = tails.write(0, &[batch.as_slice(); 6]);
     tails.assert_holds(&wal);
-    let opened = tails.cluster.open_unfinished(SEGMENT).unwrap().unwrap();
+    let opened = tails.cluster.open_unfinished(SEGMENT).unwrap().unwrap().file;
     writer.append(SEGMENT, wal.len(), &zeros).unwrap();
     let tail = tails.cluster.open_tail(SEGMENT).unwrap().unwrap();
     assert_eq!((tail.is_complete(), tail.end()), (true, Lsn(32 << 20)));

@@ -113,6 +113,8 @@ pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> R
     let expired: Vec<&Held> = objects.iter().filter(is_expired).collect();
     let id_of = |held: &&Held| if let Kind::Manifest(id) = &held.kind { Some(id.clone()) } else { None };
     report.expired = expired.iter().filter_map(id_of).collect();
+    // Oldest first. Ids alone do not order the backups of one second.
+    report.expired.sort_by_cached_key(|id| coverage.inventory.backups.iter().position(|info| info.id == *id));
     report.freed_bytes += remover.remove(expired.chunks(1))?;
 
     let is_dead = |held: &&Held| matches!(held.kind, Kind::Map(id) if !live.has_map(id));

@@ -16,19 +16,8 @@ pub struct Unfinished {
 }
 
 impl Cluster {
-    /// What there is of a segment that is not archived, padded to the full size: the longest of its tail and its
-    /// `.partial` files.
-    pub fn open_unfinished(&self, segment: Segment) -> Result<Option<StoredFile>> {
-        match self.salvage_unfinished(segment)? {
-            Some(Unfinished { damage: Some(Damage { lsn, problem }), .. }) => {
-                Err(Error::damaged(&self.name_of(segment).to_string(), format!("it has {problem} at {lsn}")))
-            }
-            found => Ok(found.map(|unfinished| unfinished.file)),
-        }
-    }
-
-    /// Like [`open_unfinished`](Self::open_unfinished), but gives the sound part of a damaged tail.
-    pub fn salvage_unfinished(&self, segment: Segment) -> Result<Option<Unfinished>> {
+    /// What there is of a segment that is not archived: the longest of its tail and its `.partial` files.
+    pub fn open_unfinished(&self, segment: Segment) -> Result<Option<Unfinished>> {
         let mut best = self.open_tail(segment)?.map(Unfinished::from);
         if best.as_ref().is_some_and(|tail| tail.complete) {
             return Ok(best);
