@@ -4,6 +4,7 @@ use std::io;
 
 use memmap2::MmapMut;
 use pgreel_wal::{Lsn, Record};
+use prefetch_index::prefetch_index;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, U32, U64, Unaligned};
 
 #[derive(Clone, Copy)]
@@ -65,15 +66,15 @@ impl Arena {
         id
     }
 
-    /// Brings a record's beginning into the processor's cache. Nothing waits for the result, so the misses of many
-    /// such calls overlap.
+    /// Has the processor bring a record's beginning into its cache.
     #[inline]
-    pub fn touch(&self, id: RecordId) {
-        let byte = |offset| self.memory.get(id.0 as usize + offset).copied().unwrap_or(0);
-        std::hint::black_box(byte(0) ^ byte(64) ^ byte(112));
+    pub fn prefetch(&self, id: RecordId) {
+        for offset in [0, 64, 128] {
+            prefetch_index(&self.memory[..], id.0 as usize + offset);
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: RecordId) -> Record<'_> {
         let (prefix, rest) =
             Prefix::ref_from_prefix(&self.memory[id.0 as usize..]).expect("the id is from push");

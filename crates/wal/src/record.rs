@@ -40,7 +40,7 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// Takes apart the bytes of a record that spans `lsn..end`. The CRC is not looked at.
-    #[inline]
+    #[inline(always)]
     pub fn parse(lsn: Lsn, end: Lsn, bytes: &'a [u8]) -> Result<Record<'a>, Malformed> {
         let mut rest = bytes;
         let header: &RecordHeader = take(&mut rest)?;

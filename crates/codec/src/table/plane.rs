@@ -160,6 +160,13 @@ fn repeats_itself(plane: &[u8], size: usize) -> bool {
     hits * 4 > probes
 }
 
+/// Passes over the next plane if it is one byte throughout, and returns that byte.
+pub(super) fn take_constant(input: &mut Input) -> Option<u8> {
+    let &[CONSTANT, byte, ref rest @ ..] = input.0 else { return None };
+    input.0 = rest;
+    Some(byte)
+}
+
 #[derive(Default)]
 pub(super) struct Decoder {
     exceptions: [Vec<u8>; 3],

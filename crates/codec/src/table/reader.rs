@@ -1,9 +1,14 @@
 //! Unpacks a batch, and hands out its rows.
 
+use prefetch_index::prefetch_index;
+
 use super::stripe::{self, LANE, STRIPE};
 use super::{Allowance, Channel, Cut, MAX_BATCH, MAX_FOOT, MAX_HEAD, MAX_TABLES, copy};
 use crate::input::{Input, Result, ensure, scratch};
 use crate::lz::Zstd;
+
+/// Each table is read in order, but there are more of them than the processor follows by itself.
+const AHEAD: usize = 256;
 
 /// What is left of one table.
 #[derive(Clone, Default)]
@@ -16,6 +21,7 @@ struct Table<'a> {
 impl Table<'_> {
     #[inline(always)]
     fn read(&mut self, row: &mut [u8]) -> Option<()> {
+        prefetch_index(self.cells, AHEAD);
         let cell = self.cells.split_off(..self.cut.width())?;
         if row.len() <= self.cut.head {
             copy(row, &cell[..row.len()]);
@@ -25,6 +31,7 @@ impl Table<'_> {
     }
 
     fn read_long(&mut self, cell: &[u8], row: &mut [u8]) -> Option<()> {
+        prefetch_index(self.text, AHEAD);
         let (start, end) = self.cut.middle(row.len());
         let (front, foot) = row.split_at_mut(end);
         let (head, middle) = front.split_at_mut(start);

@@ -136,8 +136,8 @@ impl Encoder {
 #[derive(Default)]
 pub(super) struct Decoder {
     planes: Vec<u8>,
-    /// Each lane's filter and latest value.
-    lanes: Vec<(Filter, u32)>,
+    /// Each lane's latest value, and its filter unless all rows have that value.
+    lanes: Vec<(Option<Filter>, u32)>,
     plane: plane::Decoder,
 }
 
@@ -159,27 +159,46 @@ impl Decoder {
             let filter = Filter::ALL.get(usize::from(descriptor >> LANE));
             let filter = *filter.ok_or(DecodeError("a lane has an unknown filter"))?;
             let start = if filter == Filter::None { 0 } else { u32::from_le_bytes(input.array()?) };
-            self.lanes.push((filter, start));
-            for (byte, plane) in tile(planes, 0, rows).into_iter().enumerate() {
-                match descriptor >> byte & 1 {
-                    0 => plane.fill(0),
-                    _ => self.plane.decode(zstd, input, plane)?,
+            let (mut planes, mut constants) = (tile(planes, 0, rows), [Some(0); LANE]);
+            for byte in (0..LANE).filter(|byte| descriptor >> byte & 1 != 0) {
+                constants[byte] = plane::take_constant(input);
+                if constants[byte].is_none() {
+                    self.plane.decode(zstd, input, planes[byte])?;
                 }
             }
+            self.lanes.push(match (filter, constants) {
+                (_, [Some(0), Some(0), Some(0), Some(0)]) => (None, start),
+                (Filter::None, [Some(a), Some(b), Some(c), Some(d)]) => {
+                    (None, u32::from_le_bytes([a, b, c, d]))
+                }
+                _ => {
+                    for (plane, constant) in planes.iter_mut().zip(constants) {
+                        constant.inspect(|&byte| plane.fill(byte));
+                    }
+                    (Some(filter), start)
+                }
+            });
         }
         let words = cells.as_chunks_mut::<LANE>().0;
         let lanes = self.lanes.len();
         let mut residues = [0; TILE];
         for first in (0..rows).step_by(TILE) {
             let len = TILE.min(rows - first);
+            if self.lanes.iter().any(|(filter, _)| filter.is_none()) {
+                repeat(
+                    self.lanes.iter().map(|(_, value)| value.to_le_bytes()),
+                    &mut words[first * lanes..][..len * lanes],
+                );
+            }
             for (lane, planes) in planes.chunks_exact_mut(spacing * LANE).enumerate() {
+                let (Some(filter), mut value) = self.lanes[lane] else { continue };
                 let [a, b, c, d] = tile(planes, first, len);
                 for (residue, (((a, b), c), d)) in
                     residues.iter_mut().zip(a.iter().zip(&*b).zip(&*c).zip(&*d))
                 {
                     *residue = u32::from(*a) | u32::from(*b) << 8 | u32::from(*c) << 16 | u32::from(*d) << 24;
                 }
-                let (filter, mut value) = self.lanes[lane];
+
                 let mut at = first * lanes + lane;
                 specialise!(FILTER = filter, {
                     for &residue in &residues[..len] {
@@ -192,5 +211,15 @@ impl Decoder {
             }
         }
         Ok(())
+    }
+}
+
+/// Fills `words` with copies of a row. For lanes that never change, that is far quicker than a word at a time.
+fn repeat(row: impl ExactSizeIterator<Item = [u8; LANE]>, words: &mut [[u8; LANE]]) {
+    let mut filled = row.len();
+    words.iter_mut().zip(row).for_each(|(word, value)| *word = value);
+    while filled < words.len() {
+        words.copy_within(..filled.min(words.len() - filled), filled);
+        filled *= 2;
     }
 }

@@ -12,8 +12,8 @@ use crate::batch::{Action, Change, EXTENT_PAGES, Needs};
 use crate::page::{self, Context, visibility};
 use crate::{RedoError, Statistics, free_space};
 
-/// An extent's records lie far apart in memory, and are fetched this many at a time.
-const LOOKAHEAD: usize = 32;
+/// An extent's records lie far apart in memory, so each is asked for this many changes before its turn.
+const LOOKAHEAD: usize = 12;
 
 pub(super) struct Extent<'a> {
     pub files: ForkFiles<'a>,
@@ -76,12 +76,10 @@ impl Worker {
         // The whole extent fits the processor's cache, so there is nothing to gain from sorting by page.
         let (mut dirty, mut missing) = (0u64, 0u64);
         for (index, change) in extent.changes.iter().enumerate() {
-            if index.is_multiple_of(LOOKAHEAD) {
-                for ahead in extent.changes[index..].iter().take(LOOKAHEAD) {
-                    if let Action::Redo { record, .. } = ahead.action {
-                        shared.records.touch(record);
-                    }
-                }
+            if let Some(&Change { action: Action::Redo { record, .. }, .. }) =
+                extent.changes.get(index + LOOKAHEAD)
+            {
+                shared.records.prefetch(record);
             }
             if index < starts[usize::from(change.page)] {
                 continue;
