@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{Address, EXTENT_SIZE, Entry, FileMap, Manifest, Node, Packs};
+use rustix::fs::{FallocateFlags, FsWord, fallocate, fstatfs};
 
 use super::path_of;
 use super::site::{Site, UNFINISHED, remove};
@@ -184,7 +185,18 @@ fn prepare(cluster: &Cluster, file: &Destination, index: u32, may_exist: bool) -
         .open(&file.path)
         .with_context(cannot_write)?;
     if output.metadata()?.len() != file.size {
+        preallocate(&output, file.size);
         output.set_len(file.size).with_context(cannot_write)?;
     }
     Ok(wanted)
+}
+
+/// On ext4 and XFS, writing into blocks that are allocated costs less. Elsewhere it can turn compression off.
+fn preallocate(file: &File, size: u64) {
+    const EXT4: FsWord = 0xEF53;
+    const XFS: FsWord = 0x5846_5342;
+    if size >= 1 << 20 && fstatfs(file).is_ok_and(|system| matches!(system.f_type, EXT4 | XFS)) {
+        // Any failure that matters, the writes meet too.
+        let _ = fallocate(file, FallocateFlags::empty(), 0, size);
+    }
 }
