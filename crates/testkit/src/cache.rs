@@ -9,6 +9,7 @@ use std::sync::{Once, OnceLock};
 use std::time::Duration;
 
 use nix::sys::stat::{Mode, umask};
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use tempfile::TempDir;
 
 use crate::user::{drop_root, is_root, open_build_product, server_user};
@@ -53,7 +54,15 @@ fn prepare() -> io::Result<PathBuf> {
             lchown(dir.join(name), Some(owner.uid.as_raw()), Some(owner.gid.as_raw()))?;
         }
     }
+    let _only_on_ext4 = spread_subdirectories(&dir.join("scratch"));
     dir.canonicalize()
+}
+
+/// Has ext4 put each subdirectory in a part of the disk of its own. Without a journal, making a file searches past every
+/// inode that was freed nearby in the last minutes, so one contestant's cleanup would slow the next severalfold.
+fn spread_subdirectories(path: &Path) -> io::Result<()> {
+    let directory = fs::File::open(path)?;
+    Ok(ioctl_setflags(&directory, ioctl_getflags(&directory)? | IFlags::TOPDIR)?)
 }
 
 /// An empty directory that servers can use, removed on drop.

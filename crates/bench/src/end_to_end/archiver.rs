@@ -57,9 +57,13 @@ impl Archiver {
         let dir = cluster.dir().to_owned();
         let repo = dir.join("repo");
         std::fs::create_dir(&repo)?;
-        for (name, value) in
-            [("archive_mode", "on"), ("archive_command", ""), ("fsync", "on"), ("autovacuum", "off")]
-        {
+        for (name, value) in [
+            ("archive_mode", "on"),
+            ("archive_command", ""),
+            ("archive_timeout", "1d"),
+            ("fsync", "on"),
+            ("autovacuum", "off"),
+        ] {
             cluster.override_setting(name, value);
         }
         let (mut ours, mut pgbackrest, mut daemon) = (None, None, None);
@@ -110,6 +114,10 @@ impl Archiver {
             }
         }
         cluster.start();
+        // Each registers the cluster once in its life, which is no part of archiving.
+        if let Some(pgreel) = &ours {
+            pgreel.command().args(["setup", "--replace", "--module"]).arg(&dir).succeed();
+        }
         if let Some(pgbackrest) = &pgbackrest {
             pgbackrest.command().arg("stanza-create").succeed();
         }

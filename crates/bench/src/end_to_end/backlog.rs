@@ -223,7 +223,7 @@ fn wait_for_file(cluster: &Cluster, path: &Path) {
         std::thread::sleep(Duration::from_millis(2));
         if checked.elapsed() > Duration::from_secs(1) {
             // wal-rus renames status files itself, and the archiver warns that they are gone.
-            cluster.assert_clean_log(&[".ready\": No such file"]);
+            cluster.assert_clean_log(&[".ready\": No such file", ".done\": No such file"]);
             checked = Instant::now();
         }
     }

@@ -70,8 +70,8 @@ impl Table {
         let Some(column) = (0..self.rows[0].len()).find(has_target) else { return String::new() };
         let bar = |row: &Vec<String>| {
             let value: f64 = row[column].split_once('x')?.0.parse().ok()?;
-            let words = row.iter().take(2).filter(|cell| cell.starts_with(char::is_alphabetic));
-            Some((words.cloned().collect::<Vec<_>>().join(", "), value))
+            let second_names = row[1].starts_with(char::is_alphabetic);
+            Some((row[..1 + usize::from(second_names)].join(", "), value))
         };
         let bars: Vec<(String, f64)> = self.rows[1..].iter().filter_map(bar).collect();
         let most = bars.iter().map(|(_, value)| *value).fold(0.0, f64::max);
