@@ -5,11 +5,12 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use rustix::fs::{AtFlags, StatxFlags, statx};
 use tempfile::NamedTempFile;
 
 use super::Appender;
@@ -90,7 +91,7 @@ impl Appender for FileAppender {
             current.file.write_all_at(content, current.len)?;
             current.file.sync_data()?;
             // Writing to a deleted file succeeds.
-            if current.file.metadata()?.nlink() == 0 {
+            if links(&current.file)? == 0 {
                 return Err(io::Error::other("it was removed while in use"));
             }
             Ok(())
@@ -104,6 +105,12 @@ impl Appender for FileAppender {
         self.current = Some(current);
         Ok(true)
     }
+}
+
+/// Asks for nothing else. Once a file's times have been looked at, Linux gives the next write a new one, and the sync
+/// after it then has the inode to write as well.
+fn links(file: &File) -> io::Result<u32> {
+    Ok(statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::NLINK)?.stx_nlink)
 }
 
 impl Drop for FileAppender {
