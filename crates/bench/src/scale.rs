@@ -144,10 +144,12 @@ fn push_sparse(pgreel: &Pgreel, last: &Path, count: u64) -> Result<String> {
     Ok(name(count + 2))
 }
 
-/// Runs a command whose JSON must contain each of `expected`.
+/// Runs a command whose JSON must contain each of `expected`. A rehearsal first has the kernel cache what it reads, which
+/// would otherwise be so only for the smaller repository.
 fn measure(pgreel: &Pgreel, command: &'static str, args: &[&str], expected: &[&str]) -> Result<Cost> {
     let dir = scratch();
     let output = dir.path().join("output");
+    pgreel.command().arg(command).args(args).args((command == "expire").then_some("--dry-run")).succeed();
     settle();
     let began = Instant::now();
     let mut child = pgreel
