@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::Cluster;
 use pgreel_repo::wal::Happening;
@@ -43,14 +43,20 @@ pub(crate) fn confirm_wal(
         wait_for(cluster, route.segment(*numbers.end()), patience)?;
     }
 
-    let mut latest = None;
+    // On a standby no record marks the end.
+    let (mut latest, mut has_start, mut has_end) = (None, false, label.from_standby);
     let walked = loop {
         let walked = route.walk(numbers.clone(), |stretch| {
             let facts = stretch.facts;
-            let mut ends =
-                facts.events.iter().filter(|event| event.what == Happening::BackupEnd { start: label.start });
+            let logged_end =
+                facts.events.iter().find(|event| event.what == Happening::BackupEnd { start: label.start });
+            has_end |= logged_end.is_some();
+            has_start |= facts.events.iter().any(|event| {
+                event.lsn == label.checkpoint
+                    && matches!(event.what, Happening::Checkpoint { redo, .. } if redo == label.start)
+            });
             let end = known_end
-                .or(ends.next().map(|event| event.end))
+                .or(logged_end.map(|event| event.end))
                 .filter(|&end| facts.last.is_some_and(|(_, last)| last >= end));
             match end {
                 // Later commits in the same segment are not in the backup.
@@ -85,6 +91,13 @@ pub(crate) fn confirm_wal(
             bail!("the archived WAL does not fit the backup: no record ends where the backup does")
         }
     };
+
+    ensure!(
+        has_start && has_end,
+        "the archived WAL from {} on is not that of the server which was backed up: it lacks the backup's own records\n  \
+         hint: is this a clone or a snapshot of the server that archives here? Back up that one, or give the clone a repository of its own.",
+        label.start
+    );
 
     let mut facts = pgreel_repo::wal::Facts::default();
     let mut end = end;
