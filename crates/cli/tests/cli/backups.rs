@@ -42,6 +42,44 @@ fn a_standby_with_tablespaces_is_backed_up_on_every_major() {
 }
 
 #[test]
+fn a_tablespace_with_a_long_path_is_backed_up_on_every_major() {
+    for postgres in majors() {
+        let repo = Repo::new();
+        let (server, long) = (repo.archiving(&postgres).start(), repo.path(&"long".repeat(25)));
+        fs::create_dir(&long).unwrap();
+        server.sql(format!(
+            "create tablespace far location '{long}'; create table t tablespace far as select 7 n"
+        ));
+        if postgres.major() == 15 {
+            repo.pgreel.server(&server).run(["backup"]).code(1).stderr_has("--pgdata");
+            repo.backup(&server, &["--pgdata", server.data_dir().to_str().unwrap()]);
+        } else {
+            repo.backup(&server, &[]);
+        }
+        let copy = repo.recover(&postgres, &["--tablespace-map", &format!("{long}={}", repo.path("near"))]);
+        assert_eq!(copy.sql("table t"), "7");
+    }
+}
+
+#[test]
+fn a_backup_of_a_clone_is_refused_since_the_archived_wal_is_anothers() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut original = repo.archiving(&postgres).start();
+    original.stop();
+    let mut clone = Cluster::builder(&postgres).set("archive_mode", "off").copy_of(original.data_dir());
+    original.start();
+    for value in 1..=6 {
+        mark(&original, value);
+        original.archive_now();
+    }
+    clone.start();
+    for source in [&[][..], &["--pgdata", clone.data_dir().to_str().unwrap()]] {
+        repo.pgreel.server(&clone).run([&["backup"], source].concat()).code(1).stderr_has("is this a clone");
+    }
+    assert_eq!(count(&repo, "backups"), 0);
+}
+
+#[test]
 fn a_plain_base_backup_is_adopted_once_its_wal_is_pushed() {
     let (repo, postgres) = (Repo::new(), newest());
     let server = Cluster::builder(&postgres).segment_size_mb(1).plain_archive().start();

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+use pgreel_wal::Major;
 use postgres_protocol::message::frontend;
 
 use super::{Position, position};
@@ -16,9 +17,8 @@ const NEW_ARCHIVE: u8 = b'n';
 const DATA: u8 = b'd';
 const PROGRESS: u8 = b'p';
 
-/// With `TABLESPACE_MAP`, version 15 would silently leave out the tablespaces that lie inside `pg_tblspc`. With
-/// `VERIFY_CHECKSUMS`, one bad page would fail the whole backup, just when a backup is needed most.
-const OPTIONS: &str = "PROGRESS, CHECKPOINT 'fast', WAIT false, TABLESPACE_MAP false, VERIFY_CHECKSUMS false";
+/// With `VERIFY_CHECKSUMS`, one bad page would fail the whole backup, just when a backup is needed most.
+const OPTIONS: &str = "PROGRESS, CHECKPOINT 'fast', WAIT false,  VERIFY_CHECKSUMS false";
 
 /// The data directory or a tablespace outside it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,13 +60,17 @@ pub struct BaseBackup<'a> {
 }
 
 impl<'a> BaseBackup<'a> {
-    pub(super) fn start(session: &'a mut Session, label: &str) -> Result<Self> {
+    pub(super) fn start(session: &'a mut Session, label: &str, major: Major) -> Result<Self> {
         // A line break would let the label pose as further lines of backup_label.
         if label.contains(['\n', '\r']) {
             return Err(Error::settings("a backup's label must be a single line"));
         }
+        // Without a map, tablespaces come as links, for whose targets tar has 99 bytes. With one, version 15 silently
+        // leaves out those that lie inside pg_tblspc.
+        let map = major >= Major::V16;
         // The replication grammar has no backslash escapes, so `quote_literal` does not fit.
-        let command = format!("BASE_BACKUP (LABEL '{}', {OPTIONS})", label.replace('\'', "''"));
+        let command =
+            format!("BASE_BACKUP (LABEL '{}', TABLESPACE_MAP {map}, {OPTIONS})", label.replace('\'', "''"));
         session.start(|out| frontend::query(&command, out))?;
         let (rows, next) = session.rows()?;
         let (Some((start, tablespaces)), tag::COPY_OUT_RESPONSE) = (rows.split_first(), next) else {

@@ -113,7 +113,8 @@ impl Replication {
     ///
     /// Dropping the backup before [`BaseBackup::finish`] leaves this session unusable.
     pub fn base_backup(&mut self, label: &str) -> Result<BaseBackup<'_>> {
-        BaseBackup::start(&mut self.session, label)
+        let major = self.major();
+        BaseBackup::start(&mut self.session, label, major)
     }
 
     /// Starts to stream the WAL of `timeline` from `lsn`.

@@ -39,7 +39,7 @@ fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
         let label = fs::read_to_string(data.join("backup_label")).unwrap();
         assert!(label.starts_with(&format!("START WAL LOCATION: {} ", start.lsn)), "{label}");
         assert!(label.contains("LABEL: it's a \\ label\n"), "{label}");
-        assert!(data.join("pg_tblspc").join(&oid).is_symlink());
+        assert_eq!(data.join("pg_tblspc").join(&oid).is_symlink(), postgres.major() == 15);
 
         cluster.archive_now();
         fs::write(data.join("tablespace_map"), format!("{oid} {}\n", copy.path().join("space").display()))

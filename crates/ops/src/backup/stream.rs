@@ -8,11 +8,14 @@ use pgreel_client::{ConnInfo, Replication};
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::backup::{BackupInfo, Node};
 use pgreel_repo::{Identity, SystemId};
-use pgreel_wal::Timeline;
+use pgreel_wal::{Major, Timeline};
 
 use super::intake::Intake;
 use super::{End, Run, tree};
 use crate::archive::push_history;
+
+/// The longest target that a tar header holds.
+const LONGEST_LINK: usize = 99;
 
 pub(super) fn backup<'a>(
     server: &ConnInfo,
@@ -30,6 +33,16 @@ pub(super) fn backup<'a>(
 
     let mut backup = session.base_backup(&format!("pgreel {}", run.id))?;
 
+    let mut locations = backup.tablespaces().iter().filter_map(|tablespace| tablespace.location.as_ref());
+    if run.cluster.identity().major == Major::V15
+        && let Some(long) = locations.find(|location| location.as_os_str().len() > LONGEST_LINK)
+    {
+        bail!(
+            "PostgreSQL 15 cannot send the tablespace {}, whose path has over {LONGEST_LINK} bytes\n  \
+             hint: `pgreel backup --pgdata DIR` reads the files directly.",
+            long.display()
+        );
+    }
     let (start, bytes) =
         (backup.start_position(), backup.tablespaces().iter().map(|tablespace| tablespace.size).sum());
     let (label, taken) = run.take(bytes, checksums.then_some(start.lsn), |intake| {
