@@ -143,6 +143,10 @@ fn a_restore_passes_over_a_backup_that_verify_found_damaged() {
     assert!(report["backup"]["id"] == sound && report["warnings"].to_string().contains(&damaged), "{report}");
     copy.recover();
     assert_eq!(marks(&copy), "1");
+    repo.pgreel
+        .run(["restore", &repo.path("refused"), "--backup", &damaged])
+        .code(1)
+        .stderr_has("is damaged");
 }
 
 #[test]

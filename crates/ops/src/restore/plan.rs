@@ -29,28 +29,32 @@ pub struct Plan {
 
 impl Plan {
     pub fn make(cluster: &Cluster, inventory: &Inventory, request: &Request) -> Result<Plan> {
-        let broken = notes::broken_backups(cluster)?;
-        let backups = usable_backups(inventory, &broken, request)?;
+        let backups = usable_backups(inventory, request)?;
         let mut route = choose_route(cluster, inventory, &backups, request.timeline)?;
         let last = route.find_end(inventory)?.context("none of the WAL that the backup needs is archived")?;
         let mut backups: Vec<&BackupInfo> =
             backups.into_iter().filter(|backup| route.leads_from(backup)).collect();
         backups.sort_by_key(|backup| std::cmp::Reverse(backup.end_lsn));
 
+        let broken = notes::broken_backups(cluster)?;
+        let sound: Vec<_> = backups.iter().copied().filter(|backup| !broken.contains(&backup.id)).collect();
         let (backup, mut survey) = loop {
-            let (backup, survey) = choose_backup(&route, &backups, request, last)?;
+            let (backup, survey) = match choose_backup(&route, &sound, request, last) {
+                // The damage may have been mended since, so where no other serves, they get their chance.
+                Err(_) if sound.len() < backups.len() => choose_backup(&route, &backups, request, last)?,
+                chosen => chosen?,
+            };
             // Summaries cannot show that a stored copy has rotted, and recovery must not run into one.
             if !(request.stop_at_gap && route.find_rot(route.numbers(backup.start_lsn..survey.read_to()))?) {
                 break (backup, survey);
             }
         };
-        let damaged =
-            inventory.unreadable.iter().map(|(id, _)| id).chain(&broken).filter(|&id| *id != backup.id);
-        let mut warnings: Vec<String> = damaged
-            .collect::<BTreeSet<_>>()
-            .iter()
-            .map(|id| format!("backup {id} is damaged, and is passed over"))
-            .collect();
+        let damaged = inventory.unreadable.iter().map(|(id, _)| id).chain(&broken).collect::<BTreeSet<_>>();
+        let warn = |id: &BackupId| match *id == backup.id {
+            true => format!("`pgreel verify` found backup {id} damaged, so restoring it may fail"),
+            false => format!("backup {id} is damaged, and is passed over"),
+        };
+        let mut warnings: Vec<String> = damaged.into_iter().map(warn).collect();
         if survey.stop.is_none() && survey.obstacle.is_none() {
             let later = inventory
                 .backups
@@ -102,11 +106,7 @@ impl Plan {
     }
 }
 
-fn usable_backups<'a>(
-    inventory: &'a Inventory,
-    broken: &[BackupId],
-    request: &Request,
-) -> Result<Vec<&'a BackupInfo>> {
+fn usable_backups<'a>(inventory: &'a Inventory, request: &Request) -> Result<Vec<&'a BackupInfo>> {
     if let Some(id) = &request.backup {
         if let Some((_, error)) = inventory.unreadable.iter().find(|(damaged, _)| damaged == id) {
             bail!("{error}");
@@ -120,11 +120,7 @@ fn usable_backups<'a>(
     let trusted = |backup: &&BackupInfo| {
         request.replay == Replay::Native || notes::is_trusted(backup, &inventory.confirmed)
     };
-    let mut backups: Vec<_> = inventory.backups.iter().filter(trusted).collect();
-    // The damage may have been mended since, so where there is nothing else they get their chance.
-    if backups.iter().any(|backup| !broken.contains(&backup.id)) {
-        backups.retain(|backup| !broken.contains(&backup.id));
-    }
+    let backups: Vec<_> = inventory.backups.iter().filter(trusted).collect();
     match inventory.unreadable.first() {
         Some((_, error)) if backups.is_empty() => bail!("{error}"),
         _ => ensure!(
