@@ -56,7 +56,8 @@ pub fn describe(info: &BackupInfo) -> String {
         bytes(info.bytes),
         info.files,
         bytes(info.stored_bytes),
-        info.time,
+        // Rounded up, so that it can be given to `restore --time`.
+        info.time + jiff::SignedDuration::from_nanos(999_999_999),
         info.end_lsn,
         info.end_timeline
     )

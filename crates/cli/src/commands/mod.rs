@@ -92,7 +92,7 @@ enum Wal {
     Push(push::Args),
     /// Get a file from the archive: the restore_command
     ///
-    /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any failure, which stops recovery.
+    /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any other failure, which stops recovery.
     Fetch(fetch::Args),
     /// List drops, truncations and mass changes, and how to recover to just before one
     Events(inspect::events::Args),

@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use pgreel_datadir::{BackupLabel, ControlFile, Layout};
 use pgreel_repo::Cluster;
 
@@ -50,6 +50,7 @@ impl Site {
             old_copy::ensure_copy_of(&root, cluster)?;
         }
 
+        ensure_writable(&root)?;
         let mut site = Site { root, layout, places: BTreeMap::new(), occupied };
         let own = old_copy::linked_places(&site.root);
         for original in tablespaces {
@@ -73,6 +74,7 @@ impl Site {
                     original.display()
                 );
             }
+            ensure_writable(&place)?;
             site.places.insert(original, place);
         }
         if let Some((old, _)) = request.tablespace_map.iter().find(|(old, _)| !site.places.contains_key(old))
@@ -181,6 +183,18 @@ impl Site {
         fs::remove_file(self.root.join(UNFINISHED))?;
         Ok(File::open(&self.root)?.sync_all()?)
     }
+}
+
+/// Fails if this user could neither write into `directory` nor make it.
+fn ensure_writable(directory: &Path) -> Result<()> {
+    let nearest = directory.ancestors().find(|path| path.exists()).unwrap_or(directory);
+    rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK).map_err(|error| {
+        anyhow!(
+            "cannot write into {}: {error}\n  hint: choose another place, or make it first: `sudo install -d -o postgres {}`.",
+            nearest.display(),
+            crate::shell_text(&directory.to_string_lossy())
+        )
+    })
 }
 
 /// The name of something in a directory, unless it is absent or holds only what is `tolerated`.

@@ -53,19 +53,17 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
         let is_loss = |listed: &&Listed| {
             !matches!(listed.event.kind, EventKind::RestorePoint { .. } | EventKind::Promotion { .. })
         };
-        let Some(last) = events.iter().rfind(is_loss).or(events.last()) else {
-            return "No events. On a running server, pg_switch_wal() archives the newest WAL.".into();
-        };
+
         let header = ["TIME", "XID", "LSN", "DATABASE", "EVENT"].map(String::from).to_vec();
         let rows: Vec<Vec<String>> =
             [header].into_iter().chain(events.iter().map(|listed| row(&listed.event))).collect();
-        format!(
-            "{}\nTo recover to just before {} ({}):\n  {}",
-            table(&rows, &[1]),
-            last.event.lsn,
-            describe(&last.event.kind),
-            last.restore
-        )
+        let advice = match events.iter().rfind(is_loss) {
+            Some(Listed { event, restore }) => {
+                format!("To recover to just before {} ({}):\n  {restore}", event.lsn, describe(&event.kind))
+            }
+            None => "No drop or mass change was found. On a running server, pg_switch_wal() archives the newest WAL.".into(),
+        };
+        if events.is_empty() { advice } else { format!("{}\n{advice}", table(&rows, &[1])) }
     })
 }
 
