@@ -198,7 +198,6 @@ impl Decoder {
                 {
                     *residue = u32::from(*a) | u32::from(*b) << 8 | u32::from(*c) << 16 | u32::from(*d) << 24;
                 }
-
                 let mut at = first * lanes + lane;
                 specialise!(FILTER = filter, {
                     for &residue in &residues[..len] {
