@@ -52,6 +52,8 @@ pub struct WalStream<'a> {
     session: &'a mut Session,
     received: Lsn,
     state: State,
+    /// Why a report could not be sent. A server that has hung up may have sent more first: WAL, or word of its shutdown.
+    unsent: Option<Error>,
 }
 
 impl<'a> WalStream<'a> {
@@ -65,7 +67,7 @@ impl<'a> WalStream<'a> {
             (rows, tag::READY_FOR_QUERY) => State::EndOfTimeline(next_timeline(rows)?),
             (_, other) => return Err(Error::unexpected(other, "the start of streaming")),
         };
-        Ok(Self { session, received: from.lsn, state })
+        Ok(Self { session, received: from.lsn, state, unsent: None })
     }
 
     /// The end of the WAL that has been yielded.
@@ -82,15 +84,7 @@ impl<'a> WalStream<'a> {
             Duration::ZERO => Wait::No,
             timeout => Instant::now().checked_add(timeout).map_or(Wait::Forever, Wait::Until),
         };
-        self.event(Some(wait))
-    }
 
-    /// Like [`next`](Self::next) without any system call: yields only what earlier reads brought in.
-    pub fn next_buffered(&mut self) -> Result<Event<'_>> {
-        self.event(None)
-    }
-
-    fn event(&mut self, wait: Option<Wait>) -> Result<Event<'_>> {
         if matches!(self.state, State::Streaming) {
             match self.receive(wait) {
                 Ok(Some(Event::Wal { start, server_end, .. })) => {
@@ -102,7 +96,7 @@ impl<'a> WalStream<'a> {
             }
         }
         match &self.state {
-            State::Streaming => Ok(Event::Idle),
+            State::Streaming => self.unsent.clone().map_or(Ok(Event::Idle), Err),
             State::EndOfTimeline(next) => Ok(Event::EndOfTimeline(*next)),
             State::Shutdown => Ok(Event::Shutdown),
             State::Failed(error) => Err(error.clone()),
@@ -110,18 +104,18 @@ impl<'a> WalStream<'a> {
     }
 
     /// Yields an event within the stream, leaving any WAL as the current body. Otherwise the state tells.
-    fn receive(&mut self, wait: Option<Wait>) -> Result<Option<Event<'static>>> {
+    fn receive(&mut self, wait: Wait) -> Result<Option<Event<'static>>> {
         loop {
-            match (self.session.next_buffered()?, wait) {
-                (Some(tag::COPY_DATA), _) => return self.decode().map(Some),
-                (Some(tag::COPY_DONE), _) => {
+            match self.session.next_buffered()? {
+                Some(tag::COPY_DATA) => return self.decode().map(Some),
+                Some(tag::COPY_DONE) => {
                     self.send_done()?;
                     self.state = State::EndOfTimeline(next_timeline(self.session.rows_until_idle()?)?);
                 }
-                (Some(tag::COMMAND_COMPLETE), _) => self.state = State::Shutdown,
-                (Some(other), _) => return Err(Error::unexpected(other, "streaming")),
-                (None, Some(wait)) if self.session.wire.fill(wait)? > 0 => continue,
-                (None, _) => {}
+                Some(tag::COMMAND_COMPLETE) => self.state = State::Shutdown,
+                Some(other) => return Err(Error::unexpected(other, "streaming")),
+                None if self.session.wire.fill(wait)? > 0 => continue,
+                None => {}
             }
             return Ok(None);
         }
@@ -157,6 +151,7 @@ impl<'a> WalStream<'a> {
     /// Reports how far WAL is written, durable and applied, with zero for "unknown".
     ///
     /// `flush` advances the slot and releases synchronous commits. Once the stream has ended this does nothing.
+    /// If it cannot be sent, [`next`](Self::next) fails after yielding all that has arrived.
     pub fn send_status(&mut self, write: Lsn, flush: Lsn, apply: Lsn) -> Result<()> {
         self.status([write, flush, apply], false)
     }
@@ -168,8 +163,8 @@ impl<'a> WalStream<'a> {
 
     fn status(&mut self, positions: [Lsn; 3], reply_requested: bool) -> Result<()> {
         match &self.state {
-            State::Streaming => {}
-            State::EndOfTimeline(_) | State::Shutdown => return Ok(()),
+            State::Streaming if self.unsent.is_none() => {}
+            State::Streaming | State::EndOfTimeline(_) | State::Shutdown => return Ok(()),
             State::Failed(error) => return Err(error.clone()),
         }
         let now = (SystemTime::UNIX_EPOCH + POSTGRES_EPOCH).elapsed().unwrap_or_default();
@@ -179,7 +174,12 @@ impl<'a> WalStream<'a> {
         positions.iter().for_each(|lsn| fields.put_u64(lsn.0));
         fields.put_u64(now.as_micros() as u64);
         fields.put_u8(reply_requested.into());
-        self.session.wire.send(|out| frontend::CopyData::new(&message[..]).map(|data| data.write(out)))
+        self.unsent = self
+            .session
+            .wire
+            .send(|out| frontend::CopyData::new(&message[..]).map(|data| data.write(out)))
+            .err();
+        Ok(())
     }
 
     /// Ends the stream and waits for the server to agree, dropping any WAL still on its way. This frees the slot.

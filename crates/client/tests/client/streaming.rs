@@ -85,6 +85,22 @@ fn a_stream_carries_the_exact_wal_over_a_timeline_switch() {
 }
 
 #[test]
+fn wal_that_a_dead_server_sent_is_read_though_no_report_reaches_it() {
+    let mut cluster = Cluster::builder(&newest()).start();
+    let mut session = replication(&cluster);
+    let system = session.identify_system().unwrap();
+    let mut stream = session.start_replication(None, system.flushed, system.timeline).unwrap();
+    let end = cluster.sql("select pg_logical_emit_message(true, 'x', 'y')");
+    cluster.wait_until(&format!("(select sent_lsn >= '{end}' from pg_stat_replication)"));
+    cluster.kill();
+
+    stream.send_status(system.flushed, system.flushed, NONE).unwrap();
+    collect(&mut stream, end.parse().unwrap());
+    let lost = std::iter::repeat_with(|| stream.next(PATIENCE).map(drop)).find(Result::is_err);
+    fails(lost.unwrap(), "connection");
+}
+
+#[test]
 fn a_flush_report_releases_a_synchronous_commit_and_a_shutdown() {
     let mut cluster = Cluster::builder(&newest()).set("synchronous_standby_names", "witness").start();
     let mut session =
@@ -96,7 +112,6 @@ fn a_flush_report_releases_a_synchronous_commit_and_a_shutdown() {
     while !matches!(stream.next(PATIENCE).unwrap(), Event::Keepalive { .. }) {}
     while stream.next(Duration::ZERO).unwrap() != Event::Idle {}
     while stream.next(Duration::from_millis(5)).unwrap() != Event::Idle {}
-    assert_eq!(stream.next_buffered().unwrap(), Event::Idle);
 
     thread::scope(|scope| {
         let commit = scope.spawn(|| cluster.sql("create table t ()"));
