@@ -18,7 +18,7 @@ const DATA: u8 = b'd';
 const PROGRESS: u8 = b'p';
 
 /// With `VERIFY_CHECKSUMS`, one bad page would fail the whole backup, just when a backup is needed most.
-const OPTIONS: &str = "PROGRESS, CHECKPOINT 'fast', WAIT false,  VERIFY_CHECKSUMS false";
+const OPTIONS: &str = "PROGRESS, CHECKPOINT 'fast', WAIT false, VERIFY_CHECKSUMS false";
 
 /// The data directory or a tablespace outside it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -119,7 +119,7 @@ impl Replication {
 
     /// Starts to stream the WAL of `timeline` from `lsn`.
     ///
-    /// The session takes commands again after [`Event::EndOfTimeline`] or [`WalStream::stop`].
+    /// The session takes commands again after [`Event::EndOfTimeline`].
     pub fn start_replication(
         &mut self,
         slot: Option<&str>,

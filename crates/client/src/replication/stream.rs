@@ -84,7 +84,6 @@ impl<'a> WalStream<'a> {
             Duration::ZERO => Wait::No,
             timeout => Instant::now().checked_add(timeout).map_or(Wait::Forever, Wait::Until),
         };
-
         if matches!(self.state, State::Streaming) {
             match self.receive(wait) {
                 Ok(Some(Event::Wal { start, server_end, .. })) => {
@@ -109,7 +108,10 @@ impl<'a> WalStream<'a> {
             match self.session.next_buffered()? {
                 Some(tag::COPY_DATA) => return self.decode().map(Some),
                 Some(tag::COPY_DONE) => {
-                    self.send_done()?;
+                    self.session.wire.send(|out| {
+                        frontend::copy_done(out);
+                        Ok(())
+                    })?;
                     self.state = State::EndOfTimeline(next_timeline(self.session.rows_until_idle()?)?);
                 }
                 Some(tag::COMMAND_COMPLETE) => self.state = State::Shutdown,
@@ -180,25 +182,6 @@ impl<'a> WalStream<'a> {
             .send(|out| frontend::CopyData::new(&message[..]).map(|data| data.write(out)))
             .err();
         Ok(())
-    }
-
-    /// Ends the stream and waits for the server to agree, dropping any WAL still on its way. This frees the slot.
-    pub fn stop(mut self) -> Result<()> {
-        if !matches!(self.state, State::Streaming) {
-            return Ok(());
-        }
-        self.send_done()?;
-        while !self.session.is_idle() {
-            self.session.next()?;
-        }
-        Ok(())
-    }
-
-    fn send_done(&mut self) -> Result<()> {
-        self.session.wire.send(|out| {
-            frontend::copy_done(out);
-            Ok(())
-        })
     }
 }
 

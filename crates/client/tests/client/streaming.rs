@@ -71,7 +71,10 @@ fn a_stream_carries_the_exact_wal_over_a_timeline_switch() {
         let (wal, _) = collect(&mut stream, end);
         assert!(wal == on_disk(&standby, next, wal.len()));
         stream.send_status(end, end, NONE).unwrap();
-        stream.stop().unwrap();
+        standby.wait_until("(select flush_lsn is not null from pg_stat_replication)");
+        drop(stream);
+        standby.wait_until("(select not active from pg_replication_slots)");
+        let mut session = replication(&standby);
         assert_eq!(session.read_slot("s").unwrap().unwrap().restart.unwrap().lsn, end);
         assert!(session.drop_slot("s").unwrap());
         assert!(!session.drop_slot("s").unwrap());
