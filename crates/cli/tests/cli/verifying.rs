@@ -195,6 +195,24 @@ fn segments_that_do_not_fit_together_are_found_though_each_is_sound() {
 }
 
 #[test]
+fn a_file_that_the_disk_cannot_read_is_named_with_the_way_out() {
+    let repo = Repo::new();
+    let wal = Crafted::full(&repo, 7, 0, 3);
+    repo.push(&wal.paths).success();
+    let (name, object) = (&wal.names[1], repo.object(&wal.names[1]));
+    fs::remove_file(&object).unwrap();
+    // Reading the start of this file fails as a bad sector does.
+    std::os::unix::fs::symlink("/proc/self/mem", &object).unwrap();
+    repo.pgreel.run(["verify"]).code(1).stderr_has(name).stderr_has("Move it out of the repository");
+    repo.pgreel.run(["wal", "fetch", name, &repo.path("fetched")]).code(126);
+
+    fs::remove_file(&object).unwrap();
+    repo.pgreel.run(["verify"]).code(1).stdout_has(&format!("gap: {name} is missing"));
+    repo.push(&wal.paths[1..2]).success();
+    repo.pgreel.run(["verify"]).success();
+}
+
+#[test]
 fn a_streamed_tail_extends_the_window_and_is_verified() {
     let repo = Repo::new();
     let server = Cluster::builder(&newest()).segment_size_mb(1).start();

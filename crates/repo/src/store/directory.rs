@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use rustix::io::Errno;
 
 use super::append::FileAppender;
 use super::{Appender, Listed, Listing, Store};
@@ -237,6 +238,11 @@ pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error
             }
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
                 "\n  hint: make room there, as with `pgreel expire`."
+            }
+            // Not taken for damage, since a network file system gives the same error for a server that is away.
+            _ if action == "read" && Errno::from_io_error(&error) == Some(Errno::IO) => {
+                "\n  hint: if only this file fails, and keeps failing, the disk has lost it. Move it out of the repository, \
+                 and `pgreel verify` says what that costs."
             }
             _ => "",
         };
