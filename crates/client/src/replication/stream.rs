@@ -154,20 +154,18 @@ impl<'a> WalStream<'a> {
     ///
     /// `flush` advances the slot and releases synchronous commits. Once the stream has ended this does nothing.
     /// If it cannot be sent, [`next`](Self::next) fails after yielding all that has arrived.
-    pub fn send_status(&mut self, write: Lsn, flush: Lsn, apply: Lsn) -> Result<()> {
-        self.status([write, flush, apply], false)
+    pub fn send_status(&mut self, write: Lsn, flush: Lsn, apply: Lsn) {
+        self.status([write, flush, apply], false);
     }
 
     /// Like [`send_status`](Self::send_status), and asks for a keepalive in return, to tell quiet from dead.
-    pub fn ping(&mut self, write: Lsn, flush: Lsn, apply: Lsn) -> Result<()> {
-        self.status([write, flush, apply], true)
+    pub fn ping(&mut self, write: Lsn, flush: Lsn, apply: Lsn) {
+        self.status([write, flush, apply], true);
     }
 
-    fn status(&mut self, positions: [Lsn; 3], reply_requested: bool) -> Result<()> {
-        match &self.state {
-            State::Streaming if self.unsent.is_none() => {}
-            State::Streaming | State::EndOfTimeline(_) | State::Shutdown => return Ok(()),
-            State::Failed(error) => return Err(error.clone()),
+    fn status(&mut self, positions: [Lsn; 3], reply_requested: bool) {
+        if !matches!(self.state, State::Streaming) || self.unsent.is_some() {
+            return;
         }
         let now = (SystemTime::UNIX_EPOCH + POSTGRES_EPOCH).elapsed().unwrap_or_default();
         let mut message = [0; 34];
@@ -181,7 +179,6 @@ impl<'a> WalStream<'a> {
             .wire
             .send(|out| frontend::CopyData::new(&message[..]).map(|data| data.write(out)))
             .err();
-        Ok(())
     }
 }
 

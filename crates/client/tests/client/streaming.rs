@@ -70,7 +70,7 @@ fn a_stream_carries_the_exact_wal_over_a_timeline_switch() {
         let mut stream = session.start_replication(Some("s"), next.lsn, next.timeline).unwrap();
         let (wal, _) = collect(&mut stream, end);
         assert!(wal == on_disk(&standby, next, wal.len()));
-        stream.send_status(end, end, NONE).unwrap();
+        stream.send_status(end, end, NONE);
         standby.wait_until("(select flush_lsn is not null from pg_stat_replication)");
         drop(stream);
         standby.wait_until("(select not active from pg_replication_slots)");
@@ -97,7 +97,7 @@ fn wal_that_a_dead_server_sent_is_read_though_no_report_reaches_it() {
     cluster.wait_until(&format!("(select sent_lsn >= '{end}' from pg_stat_replication)"));
     cluster.kill();
 
-    stream.send_status(system.flushed, system.flushed, NONE).unwrap();
+    stream.send_status(system.flushed, system.flushed, NONE);
     collect(&mut stream, end.parse().unwrap());
     let lost = std::iter::repeat_with(|| stream.next(PATIENCE).map(drop)).find(Result::is_err);
     fails(lost.unwrap(), "connection");
@@ -111,7 +111,7 @@ fn a_flush_report_releases_a_synchronous_commit_and_a_shutdown() {
     let system = session.identify_system().unwrap();
     let mut stream = session.start_replication(None, system.flushed, system.timeline).unwrap();
 
-    stream.ping(system.flushed, system.flushed, NONE).unwrap();
+    stream.ping(system.flushed, system.flushed, NONE);
     while !matches!(stream.next(PATIENCE).unwrap(), Event::Keepalive { .. }) {}
     while stream.next(Duration::ZERO).unwrap() != Event::Idle {}
     while stream.next(Duration::from_millis(5)).unwrap() != Event::Idle {}
@@ -122,12 +122,12 @@ fn a_flush_report_releases_a_synchronous_commit_and_a_shutdown() {
         cluster.wait_until(waiting);
         let end = cluster.sql("select pg_current_wal_flush_lsn()").parse().unwrap();
         collect(&mut stream, end);
-        stream.send_status(end, system.flushed, NONE).unwrap();
+        stream.send_status(end, system.flushed, NONE);
         cluster.wait_until(&format!("(select write_lsn = '{end}' from pg_stat_replication)"));
         cluster
             .wait_until("(select now() - reply_time between '-1 min' and '1 min' from pg_stat_replication)");
         assert_eq!(cluster.sql(format!("select {waiting}")), "t");
-        stream.send_status(end, end, NONE).unwrap();
+        stream.send_status(end, end, NONE);
         commit.join().unwrap();
     });
 
@@ -137,7 +137,7 @@ fn a_flush_report_releases_a_synchronous_commit_and_a_shutdown() {
             match stream.next(PATIENCE).unwrap() {
                 Event::Shutdown => break,
                 Event::Idle => panic!("the server did not shut down"),
-                _ => stream.send_status(stream.received(), stream.received(), NONE).unwrap(),
+                _ => stream.send_status(stream.received(), stream.received(), NONE),
             }
         }
     });

@@ -39,7 +39,7 @@ pub(super) fn follow(
     follower.sink.flush()?;
     follower.sink.settle()?;
     if ended.is_ok() {
-        follower.confirm()?;
+        follower.confirm();
     }
     ended
 }
@@ -56,7 +56,7 @@ impl Follower<'_, '_, '_> {
         let mut announced = false;
         while !stop.load(Relaxed) {
             if self.sink.flushed() != self.confirmed {
-                self.confirm()?;
+                self.confirm();
                 self.sink.check()?;
             }
             let urgent = synchronous && self.sink.has_batch();
@@ -74,7 +74,7 @@ impl Follower<'_, '_, '_> {
                 // A server that is shutting down waits until all that it has sent is confirmed.
                 Event::Keepalive { reply_requested: true, .. } => {
                     self.sink.flush()?;
-                    self.confirm()?;
+                    self.confirm();
                 }
                 Event::Keepalive { .. } | Event::Idle => {}
                 Event::EndOfTimeline(next) => return Ok(Ended::Timeline(next)),
@@ -100,7 +100,7 @@ impl Follower<'_, '_, '_> {
                 }
                 if heard.max(pinged).elapsed() >= PING {
                     let lsn = self.confirmed.unwrap_or_default();
-                    self.stream.ping(lsn, lsn, Lsn(0))?;
+                    self.stream.ping(lsn, lsn, Lsn(0));
                     pinged = Instant::now();
                 }
             }
@@ -109,9 +109,9 @@ impl Follower<'_, '_, '_> {
     }
 
     /// Even "written" is reported only of what is durable, so `remote_write` is as safe as `on`.
-    fn confirm(&mut self) -> Result<()> {
+    fn confirm(&mut self) {
         self.confirmed = self.sink.flushed();
         let lsn = self.confirmed.unwrap_or_default();
-        Ok(self.stream.send_status(lsn, lsn, Lsn(0))?)
+        self.stream.send_status(lsn, lsn, Lsn(0));
     }
 }
