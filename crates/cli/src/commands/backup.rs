@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::{RoundMode, TimestampRound, Unit};
 use pgreel_ops::backup::{Options, Source, backup};
 use pgreel_repo::backup::BackupInfo;
 
@@ -57,7 +58,9 @@ pub fn describe(info: &BackupInfo) -> String {
         info.files,
         bytes(info.stored_bytes),
         // Rounded up, so that it can be given to `restore --time`.
-        info.time + jiff::SignedDuration::from_nanos(999_999_999),
+        info.time
+            .round(TimestampRound::new().smallest(Unit::Second).mode(RoundMode::Ceil))
+            .unwrap_or(info.time),
         info.end_lsn,
         info.end_timeline
     )
