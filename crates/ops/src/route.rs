@@ -5,9 +5,9 @@ use std::ops::{ControlFlow, Deref, Range, RangeInclusive};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow};
+use pgreel_repo::Cluster;
 use pgreel_repo::backup::BackupInfo;
 use pgreel_repo::wal::{Damage, Facts, Seams, StoredFile, Summary, Unfinished};
-use pgreel_repo::{Cluster, Location};
 use pgreel_wal::{History, Lsn, Reader, Record, Segment, Timeline};
 
 use crate::{Inventory, lock, parallel};
@@ -190,8 +190,7 @@ impl Route {
     ) -> Result<WalkEnd<T>> {
         let mut seams = Seams::new(self.cluster.identity());
         let (repository, last) = (self.cluster.repository(), *numbers.end());
-        // Reading a summary from a directory costs less than passing it between threads.
-        let run = if matches!(repository.location(), Location::Directory(_)) { 32 } else { 1 };
+        let run = repository.lookups_per_turn();
         let read =
             |first| (first..=last).take(run).map(|number| (number, self.summary(number))).collect::<Vec<_>>();
         parallel::ordered(numbers.step_by(run), repository.lookups(), read, |summaries| {

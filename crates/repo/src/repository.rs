@@ -218,6 +218,15 @@ impl Repository {
         }
     }
 
+    /// How many small requests a thread should make before it hands their results on. In a directory, one costs less
+    /// than passing it between threads.
+    pub fn lookups_per_turn(&self) -> usize {
+        match self.location() {
+            Location::Directory(_) => 32,
+            Location::Bucket { .. } => 1,
+        }
+    }
+
     /// Fails unless the repository is still there. An unmounted disk or a deleted bucket answers "no such object"
     /// to everything, so only this makes such an answer proof.
     pub fn confirm_present(&self) -> Result<()> {
