@@ -38,6 +38,7 @@ pub struct ClusterReport {
     pub backups: u64,
     pub segments: u64,
     pub faults: Vec<Fault>,
+    /// Oldest first, then those whose manifests cannot be read.
     pub broken_backups: Vec<BrokenBackup>,
     pub missing_histories: Vec<Timeline>,
     pub gaps: Vec<Gap>,
@@ -122,19 +123,28 @@ impl Check<'_> {
             damaged.insert(id.clone(), "it is pinned, but its manifest is missing".into());
         }
         // Faults of WAL are not listed in the note: they have their own, which a repair removes at once.
-        let broken_backups = damaged.keys().cloned().collect();
+        let noted = damaged.keys().cloned().collect();
         broken.extend(damaged);
 
         let Reach { timelines, gaps, damage } = Reach::of(&coverage, &broken)?;
-        let describe = |(id, problem): (BackupId, String)| {
-            let info = inventory.backups.iter().find(|info| info.id == id);
-            BrokenBackup { loss: info.and_then(|info| loss_of(info, &coverage, &timelines)), id, problem }
-        };
+        let dated = inventory.backups.iter().filter_map(|info| {
+            let (id, problem) = broken.remove_entry(&info.id)?;
+            Some(BrokenBackup { id, problem, loss: loss_of(info, &coverage, &timelines) })
+        });
+        let mut broken_backups: Vec<BrokenBackup> = dated.collect();
+        broken_backups.extend(broken.into_iter().map(|(id, problem)| BrokenBackup {
+            id,
+            problem,
+            loss: None,
+        }));
         let (faults, missing_histories) = (self.faults.take(), coverage.without_history.clone());
-        let counts = [faults.len(), broken.len(), missing_histories.len(), gaps.len(), damage.len()];
+        let counts = [faults.len(), broken_backups.len(), missing_histories.len(), gaps.len(), damage.len()];
         let sound = counts == [0; 5];
         cluster.repository().confirm_present()?;
-        self.leave(LAST, Some(&Verification { time: Timestamp::now(), success: sound, broken_backups }));
+        self.leave(
+            LAST,
+            Some(&Verification { time: Timestamp::now(), success: sound, broken_backups: noted }),
+        );
         Ok(ClusterReport {
             system_id: cluster.identity().system_id,
             sound,
@@ -143,7 +153,7 @@ impl Check<'_> {
             backups: listed.len() as u64,
             segments: inventory.segments.len() as u64,
             faults,
-            broken_backups: broken.into_iter().map(describe).collect(),
+            broken_backups,
             missing_histories,
             gaps,
             damage,
