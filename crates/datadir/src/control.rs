@@ -3,7 +3,7 @@
 use pgreel_wal::typed::xlog::{Checkpoint, Parameters};
 use pgreel_wal::{Lsn, Major, SegmentSize, Timeline, crc32c};
 use zerocopy::little_endian::{I64, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::{Layout, PAGE_SIZE, SEGMENT_PAGES};
 
@@ -223,6 +223,20 @@ impl ControlFile {
             ("max_prepared_transactions", fields.max_prepared_transactions.get()),
             ("max_locks_per_transaction", fields.max_locks_per_transaction.get()),
         ]
+    }
+
+    /// The settings of the server that wrote the WAL, as a parameter change would give them.
+    pub fn parameters(&self) -> Parameters {
+        let (fields, mut parameters) = (&self.fields, Parameters::new_zeroed());
+        parameters.max_connections = fields.max_connections;
+        parameters.max_worker_processes = fields.max_worker_processes;
+        parameters.max_wal_senders = fields.max_wal_senders;
+        parameters.max_prepared_transactions = fields.max_prepared_transactions;
+        parameters.max_locks_per_transaction = fields.max_locks_per_transaction;
+        parameters.wal_level = fields.wal_level;
+        parameters.wal_log_hints = fields.wal_log_hints;
+        parameters.track_commit_timestamp = fields.track_commit_timestamp;
+        parameters
     }
 
     /// Takes in a parameter change from the WAL.

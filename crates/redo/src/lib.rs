@@ -28,7 +28,9 @@ use std::io;
 use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_wal::Lsn;
 
-pub use compare::{Comparison, Difference, Mismatch, compare};
+pub use compare::{
+    Comparison, Difference, Mismatch, Promotion, compare, compare_control_files, compare_promoted,
+};
 pub use error::RedoError;
 pub use kinds::supports;
 pub use statistics::{KindCounts, Statistics};

@@ -69,7 +69,7 @@ pub(super) fn for_file(
 }
 
 /// An all-visible heap page has an older LSN in PostgreSQL, and so another checksum.
-fn only_lsn_of_visible_page(case: &Case) -> bool {
+pub(super) fn only_lsn_of_visible_page(case: &Case) -> bool {
     const ALL_VISIBLE: u16 = 0x0004;
     let (native, stock, rest) =
         (page::header(case.native), page::header(case.stock), offset_of!(Header, flags));

@@ -1,5 +1,6 @@
 //! Compares a data directory that was replayed natively with one that PostgreSQL replayed.
 
+mod control;
 mod exemptions;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,8 +12,10 @@ use std::path::Path;
 use pgreel_datadir::page::{self, HEADER_SIZE, Page};
 use pgreel_datadir::{ControlFile, PAGE_SIZE, RelationPath};
 use pgreel_wal::Fork;
+use pgreel_wal::typed::xlog::Checkpoint;
 
 use crate::error::{At, RedoError};
+pub use control::compare_control_files;
 use exemptions::Case;
 
 const COMPARED: [&str; 8] = [
@@ -63,6 +66,12 @@ pub enum Mismatch {
         page: u32,
         offset: usize,
     },
+    /// A field of the control file.
+    Field {
+        name: &'static str,
+        native: u64,
+        stock: u64,
+    },
 }
 
 impl fmt::Display for Difference {
@@ -75,6 +84,7 @@ impl fmt::Display for Difference {
                 write!(f, "{native} bytes after native replay, {stock} after PostgreSQL's")
             }
             Mismatch::Contents { page, offset } => write!(f, "page {page} differs from byte {offset}"),
+            Mismatch::Field { name, native, stock } => write!(f, "{name} is {native} instead of {stock}"),
         }
     }
 }
@@ -89,30 +99,37 @@ impl fmt::Display for Difference {
 /// visibility maps bit for bit. Left out are free space maps, the contents of unlogged relations, the control file
 /// and files that a server makes anew when it starts.
 pub fn compare(native: &Path, stock: &Path, minor: u32) -> Result<Comparison, RedoError> {
-    let bytes = fs::read(native.join(ControlFile::PATH)).at(ControlFile::PATH)?;
-    let control = ControlFile::parse(&bytes).map_err(io::Error::other).at(ControlFile::PATH)?;
-    let mut paths = BTreeSet::new();
-    for root in [native, stock] {
-        COMPARED.iter().try_for_each(|path| list(root, path, &mut paths))?;
-    }
+    Comparer::new(native, stock, minor, None)?.all_files()
+}
 
-    let mut comparer = Comparer { native, stock, control, minor, outcome: Comparison::default() };
-    let layout = comparer.control.layout();
-    for path in &paths {
-        let relation = RelationPath::parse(path, layout);
-        let left_out = match relation {
-            Some(RelationPath { fork: Fork::FreeSpace, .. }) => true,
-            Some(RelationPath { fork: Fork::Init, .. }) => false,
-            Some(RelationPath { rel, .. }) => {
-                paths.contains(&RelationPath { rel, fork: Fork::Init, segment: 0 }.format(layout))
-            }
-            None => path == ControlFile::PATH || path.contains("/pg_internal.init"),
-        };
-        if !left_out {
-            comparer.file(path, relation).at(path)?;
-        }
+/// How the two servers of [`compare_promoted`] were run.
+#[derive(Clone, Copy, Debug)]
+pub struct Promotion {
+    pub minor: u32,
+    /// The checkpoint record at which native replay handed over.
+    pub handover: Checkpoint,
+    /// `wal_log_hints` changes in the WAL, so the servers ran with it off. Native replay follows the WAL, and
+    /// PostgreSQL its own setting.
+    pub wal_log_hints_changed: bool,
+}
+
+/// Compares two data directories whose servers recovered to the same record, promoted, and were shut down before any
+/// session began.
+///
+/// Beyond what [`compare`] asks, the counters of their last checkpoints must agree, and both must have every prepared
+/// transaction.
+pub fn compare_promoted(native: &Path, stock: &Path, promotion: &Promotion) -> Result<Comparison, RedoError> {
+    let mut comparer = Comparer::new(native, stock, promotion.minor, Some(promotion))?;
+    let (ours, theirs) = (*comparer.control.checkpoint(), *read_control(stock)?.checkpoint());
+    for mismatch in control::compare_shutdown_checkpoints(&ours, &theirs, &promotion.handover) {
+        comparer.report(ControlFile::PATH, mismatch);
     }
-    Ok(comparer.outcome)
+    comparer.all_files()
+}
+
+fn read_control(root: &Path) -> Result<ControlFile, RedoError> {
+    let bytes = fs::read(root.join(ControlFile::PATH)).at(ControlFile::PATH)?;
+    ControlFile::parse(&bytes).map_err(io::Error::other).at(ControlFile::PATH)
 }
 
 /// Adds the files at or below `path`, following the links to tablespaces.
@@ -136,16 +153,51 @@ struct Comparer<'a> {
     stock: &'a Path,
     control: ControlFile,
     minor: u32,
+    promotion: Option<&'a Promotion>,
     outcome: Comparison,
 }
 
-impl Comparer<'_> {
+impl<'a> Comparer<'a> {
+    fn new(
+        native: &'a Path,
+        stock: &'a Path,
+        minor: u32,
+        promotion: Option<&'a Promotion>,
+    ) -> Result<Self, RedoError> {
+        let control = read_control(native)?;
+        Ok(Comparer { native, stock, control, minor, promotion, outcome: Comparison::default() })
+    }
+
+    fn all_files(mut self) -> Result<Comparison, RedoError> {
+        let mut paths = BTreeSet::new();
+        for root in [self.native, self.stock] {
+            COMPARED.iter().try_for_each(|path| list(root, path, &mut paths))?;
+        }
+        let layout = self.control.layout();
+        for path in &paths {
+            let relation = RelationPath::parse(path, layout);
+            let left_out = match relation {
+                Some(RelationPath { fork: Fork::FreeSpace, .. }) => true,
+                Some(RelationPath { fork: Fork::Init, .. }) => false,
+                Some(RelationPath { rel, .. }) => {
+                    paths.contains(&RelationPath { rel, fork: Fork::Init, segment: 0 }.format(layout))
+                }
+                None => path == ControlFile::PATH || path.contains("/pg_internal.init"),
+            };
+            if !left_out {
+                self.file(path, relation).at(path)?;
+            }
+        }
+        Ok(self.outcome)
+    }
+
     fn file(&mut self, path: &str, relation: Option<RelationPath>) -> io::Result<()> {
         let (mut native, mut stock) = (Pages::open(self.native, path)?, Pages::open(self.stock, path)?);
         let map = relation.filter(|relation| relation.fork == Fork::Visibility);
         let exemptions = exemptions::for_file(self.control.major(), self.minor, path, relation);
         self.outcome.files += 1;
 
+        let promoted = self.promotion.is_some();
         let later_segment = relation.is_some_and(|relation| relation.segment > 0);
         let mut unequal_length = match (native.length, stock.length) {
             // A map's page of zeros means the same as none.
@@ -153,7 +205,15 @@ impl Comparer<'_> {
             // Truncation leaves empty files behind in PostgreSQL.
             (None, Some(0)) | (Some(0), None) if later_segment => None,
             // PostgreSQL's last restartpoint is an earlier one, and it keeps younger transactions in memory.
-            (Some(_), None) if path.starts_with("pg_twophase/") => return Ok(()),
+            (Some(_), None) if !promoted && path.starts_with("pg_twophase/") => return Ok(()),
+            // A server that starts makes the page for the next commit time, which one that replays past there does not.
+            (Some(native), stock)
+                if promoted
+                    && path.starts_with("pg_commit_ts/")
+                    && native == stock.unwrap_or(0) + PAGE_SIZE as u64 =>
+            {
+                None
+            }
             (Some(_), None) => Some(Mismatch::OnlyNative),
             (None, _) => Some(Mismatch::OnlyStock),
             (Some(native), Some(stock)) => (native != stock).then_some(Mismatch::Length { native, stock }),
@@ -179,9 +239,12 @@ impl Comparer<'_> {
             }
             let intact = relation.is_none() || (self.is_valid(&ours, block) && self.is_valid(&theirs, block));
             let case = Case { native: &ours, stock: &theirs, path, number, control: &self.control };
-            match exemptions.iter().find(|exemption| intact && (exemption.explains)(&case)) {
-                Some(exemption) => {
-                    *self.outcome.exempted.entry(exemption.name).or_default() += 1;
+            let exemption = exemptions.iter().find(|exemption| (exemption.explains)(&case));
+            let reason =
+                exemption.map(|exemption| exemption.name).or_else(|| self.hint_logging(&case, relation));
+            match reason.filter(|_| intact) {
+                Some(reason) => {
+                    *self.outcome.exempted.entry(reason).or_default() += 1;
                     unequal_length.take_if(|_| u64::from(number) >= common_pages);
                 }
                 None => {
@@ -194,6 +257,15 @@ impl Comparer<'_> {
             self.report(path, mismatch);
         }
         Ok(())
+    }
+
+    /// The reason for a difference that only the servers' `wal_log_hints` made. With checksums it makes none.
+    fn hint_logging(&self, case: &Case, relation: Option<RelationPath>) -> Option<&'static str> {
+        let applies = self.promotion.is_some_and(|promotion| promotion.wal_log_hints_changed)
+            && !self.control.checksums_enabled()
+            && relation.is_some_and(|relation| relation.fork == Fork::Main);
+        (applies && exemptions::only_lsn_of_visible_page(case))
+            .then_some("with wal_log_hints, marking a heap page all-visible advances its LSN")
     }
 
     fn is_valid(&self, page: &Page, block: u32) -> bool {

@@ -5,4 +5,5 @@ mod comparison;
 mod effort;
 mod fixture;
 mod model;
+mod promotion;
 mod refusals;
