@@ -32,10 +32,11 @@ fn main() -> ExitCode {
         }
     };
     let failure = ExitCode::from(if cli.is_fetch() { STOP_RECOVERY } else { 1 });
+    let json = cli.json();
     match catch_unwind(|| cli.run()) {
         Ok(Ok(code)) => code,
         Ok(Err(error)) => {
-            tracing::error!("{error:#}");
+            output::failure(json, &error);
             failure
         }
         Err(_already_printed) => failure,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use pgreel_base::lock;
 use serde::Serialize;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -16,6 +17,11 @@ use tracing_subscriber::layer::{self, Layer, SubscriberExt};
 /// Without a terminal, long work logs a line this often.
 const LINE_INTERVAL: Duration = Duration::from_secs(30);
 
+/// A command that runs for months must not gather warnings for ever.
+const MOST_WARNINGS: usize = 1000;
+
+/// For the result in JSON.
+static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 pub fn start_logging() {
@@ -30,14 +36,21 @@ struct Log;
 
 impl<S: Subscriber> Layer<S> for Log {
     fn on_event(&self, event: &Event<'_>, _: layer::Context<'_, S>) {
-        let mut line = String::from(match *event.metadata().level() {
+        let prefix = match *event.metadata().level() {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
             _ => "",
-        });
+        };
+        let mut line = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| line += &format!("{value:?}"));
+        if *event.metadata().level() == Level::WARN {
+            let mut warnings = lock(&WARNINGS);
+            if warnings.len() < MOST_WARNINGS && !warnings.contains(&line) {
+                warnings.push(line.clone());
+            }
+        }
         // One write, so that lines stay whole in a log that the server writes to as well.
-        let line = harmless(&line) + "\n";
+        let line = format!("{prefix}{}\n", harmless(&line));
         BAR.suspend(|| drop(io::stderr().write_all(line.as_bytes())));
     }
 }
@@ -59,9 +72,25 @@ pub fn write(bytes: &[u8]) -> Result<()> {
     }
 }
 
+#[derive(Serialize)]
+struct WithWarnings<'a, T> {
+    #[serde(flatten)]
+    value: &'a T,
+    warnings: Vec<String>,
+}
+
+/// Logs why a command failed. With `json`, that is also its result.
+pub fn failure(json: bool, error: &anyhow::Error) {
+    let error = pgreel_ops::describe(error);
+    tracing::error!("{error}");
+    let _already_logged = report(json, &serde_json::json!({ "error": error }), |_| String::new());
+}
+
 /// Prints a command's result, as JSON or as `text` gives it.
 pub fn report<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
-    let text = if json { serde_json::to_string_pretty(value)? } else { harmless(text(value).trim_end()) };
+    let with_warnings = || WithWarnings { value, warnings: std::mem::take(&mut *lock(&WARNINGS)) };
+    let text =
+        if json { serde_json::to_string_pretty(&with_warnings())? } else { harmless(text(value).trim_end()) };
     if text.is_empty() { Ok(()) } else { write((text + "\n").as_bytes()) }
 }
 
@@ -92,7 +121,7 @@ impl Progress {
     }
 }
 
-impl pgreel_ops::Progress for Progress {
+impl pgreel_base::Progress for Progress {
     fn begin(&self, stage: &'static str, bytes: u64) {
         BAR.set_message(stage);
         BAR.set_length(bytes);

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
+use pgreel_base::refused;
 use pgreel_client::ConnInfo;
-use pgreel_repo::{Cluster, Compression, Credential, Location, Options, Repository, StoreOptions, SystemId};
+use pgreel_repo::{Cluster, Compression, Credential, Options, Repository, SystemId};
+use pgreel_store::{Location, StoreOptions};
 use serde::Deserialize;
 use zeroize::Zeroizing;
 
@@ -47,7 +49,7 @@ pub struct Flags {
     dbname: Option<String>,
     /// Print the result as JSON
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
 }
 
 #[derive(Clone, Copy, Deserialize, ValueEnum)]
@@ -125,9 +127,9 @@ impl Settings {
             (Some(repo), _) => repo.parse()?,
             (None, Some(repo)) if repo.contains("://") || repo.is_empty() => repo.parse()?,
             (None, Some(repo)) => self.beside_file(Path::new(repo)).to_string_lossy().parse()?,
-            (None, None) => bail!(
-                "no repository is set\n  hint: give --repo, set PGREEL_REPO, or put repo = \"...\" into {SYSTEM_FILE}."
-            ),
+            (None, None) => bail!(refused!("no repository is set").with_hint(format!(
+                "give --repo, set PGREEL_REPO, or put repo = \"...\" into {SYSTEM_FILE}."
+            ))),
         })
     }
 
@@ -241,7 +243,8 @@ impl Settings {
             self.flags.dbname.is_some() && self.flags.dbname != std::env::var("PGREEL_DBNAME").ok();
         ensure!(
             !(from_argv && server.has_inline_password()),
-            "a password on the command line is visible to every user of this host\n  hint: use ~/.pgpass, PGPASSWORD, or password_file in the settings file."
+            refused!("a password on the command line is visible to every user of this host")
+                .with_hint("use ~/.pgpass, PGPASSWORD, or password_file in the settings file.")
         );
         if let Some(path) =
             self.file.password_file.as_deref().filter(|_| std::env::var_os("PGPASSWORD").is_none())
@@ -301,27 +304,25 @@ pub fn passphrase_from(variable: &str) -> Result<Option<Zeroizing<String>>> {
 /// The first line of a file, as an editor may have saved it.
 fn read_secret(path: &Path) -> Result<Zeroizing<String>> {
     let content = Zeroizing::new(
-        std::fs::read_to_string(path)
+        pgreel_base::read_text(path)
             .with_context(|| format!("cannot read the passphrase or password file {}", path.display()))?,
     );
-    let line = content.trim_start_matches('\u{feff}').lines().next().filter(|line| !line.is_empty());
+    let line = content.lines().next().filter(|line| !line.is_empty());
     Ok(line.with_context(|| format!("{} is empty", path.display()))?.to_owned().into())
 }
 
 fn read_file(path: &Path) -> Result<File> {
-    let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
-    let text = text.context("it is not UTF-8\n  hint: save it with that encoding.")?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &pgreel_base::read_text(path)?;
     // The parser's own report quotes the line, which may hold a secret.
     toml::from_str(text).map_err(|error| {
         let line = error.span().map_or(0, |span| text.as_bytes()[..span.start.min(text.len())].iter().filter(|&&byte| byte == b'\n').count()) + 1;
         let names: Vec<&str> = error.message().split('`').skip(1).step_by(2).collect();
         match names.split_first().filter(|_| error.message().starts_with("unknown field")) {
             Some((unknown, known)) => match known.iter().min_by_key(|known| strsim::damerau_levenshtein(&unknown.to_lowercase(), known)) {
-                Some(nearest) if strsim::jaro(&unknown.to_lowercase(), nearest) > 0.7 => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: did you mean {nearest:?}?"),
-                _ => anyhow!("line {line}: there is no setting {unknown:?}\n  hint: in this part of the file there are {}.", known.join(", ")),
+                Some(nearest) if strsim::jaro(&unknown.to_lowercase(), nearest) > 0.7 => anyhow!(refused!("line {line}: there is no setting {unknown:?}").with_hint(format!("did you mean {nearest:?}?"))),
+                _ => anyhow!(refused!("line {line}: there is no setting {unknown:?}").with_hint(format!("in this part of the file there are {}.", known.join(", ")))),
             },
-            None => anyhow!("line {line}: {}\n  hint: the file is TOML, as in repo = \"/var/backups/pgreel\", jobs = 4 and window = \"14 days\".", error.message().trim().replace("a nonzero usize", "a whole number from 1")),
+            None => anyhow!(refused!("line {line}: {}", error.message().trim().replace("a nonzero usize", "a whole number from 1")).with_hint("the file is TOML, as in repo = \"/var/backups/pgreel\", jobs = 4 and window = \"14 days\".")),
         }
     })
 }

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection};
-use pgreel_repo::wal::Happening;
+use pgreel_repo::wal::WalEventKind;
 use pgreel_repo::{Repository, SystemId};
 use pgreel_wal::SegmentName;
 use serde::Serialize;
 
-use crate::setup::{identify, setting};
+use crate::session::{identify, setting};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -25,7 +26,8 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     let identity = identify(session)?;
     ensure!(
         session.parameter("in_hot_standby") != Some("on"),
-        "this server is a standby, which writes no WAL to test with\n  hint: check its primary."
+        refused!("this server is a standby, which writes no WAL to test with")
+            .with_hint("check its primary.")
     );
     if setting(session, "archive_mode")? == "off" {
         let pending = session
@@ -35,7 +37,7 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         } else {
             "run `pgreel setup`, unless this is a restored copy whose original still runs"
         };
-        bail!("archive_mode is off\n  hint: {hint}.");
+        bail!(refused!("archive_mode is off").with_hint(format!("{hint}.")));
     }
     repository.admit(identity)?;
     let failures = |session: &mut Connection| {
@@ -44,10 +46,14 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     };
     let (began, failed_before) = (Instant::now(), failures(session)?);
     let marker = format!("pgreel check {}", jiff::Timestamp::now());
-    let name = session.query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker]).map_err(|error| match error.sqlstate() {
- Some("42501") => anyhow::anyhow!("{error}\n  hint: connect as a superuser, or grant execute on pg_create_restore_point and pg_switch_wal."),
- _ => error.into(),
- })?;
+    let name = session
+        .query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker])
+        .map_err(|error| match error.sqlstate() {
+            Some("42501") => anyhow::anyhow!(refused!("{error}").with_hint(
+                "connect as a superuser, or grant execute on pg_create_restore_point and pg_switch_wal."
+            )),
+            _ => error.into(),
+        })?;
     let name = name.as_deref().and_then(SegmentName::parse).context("the server named no segment")?;
     session.batch("select pg_switch_wal()")?;
 
@@ -62,16 +68,16 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
                 break (cluster, segment);
             }
             bail!(
-                "the server archived {name}, but not to {}\n  hint: `pgreel setup --replace` points it there.",
-                repository.location()
+                refused!("the server archived {name}, but not to {}", repository.location())
+                    .with_hint("`pgreel setup --replace` points it there.")
             );
         }
         // PostgreSQL tries three times before it rests for a minute.
         if failures(session)? >= failed_before + 3 {
-            bail!(
-                "the server fails to archive\n  hint: its log has the reason. Is it pointed at {}, and can its user run pgreel and write there?",
+            bail!(refused!("the server fails to archive").with_hint(format!(
+                "its log has the reason. Is it pointed at {}, and can its user run pgreel and write there?",
                 repository.location()
-            );
+            )));
         }
         if began.elapsed() > timeout {
             let waiting = session
@@ -81,8 +87,8 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
                 .flatten()
                 .map_or(String::new(), |count| format!("\n  {count} files are waiting to be archived."));
             bail!(
-                "{name} was not archived within {} s{waiting}\n  hint: see the server's log. Has `pgreel setup` been run?",
-                timeout.as_secs()
+                refused!("{name} was not archived within {} s{waiting}", timeout.as_secs())
+                    .with_hint("see the server's log. Has `pgreel setup` been run?")
             );
         }
         std::thread::sleep(Duration::from_millis(20));
@@ -92,10 +98,9 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     if let Some(damage) = summary.damage {
         bail!("{name} arrived damaged: it has {} at {}", damage.problem, damage.lsn);
     }
-    let is_marker =
-        |what: &Happening| matches!(what, Happening::RestorePoint { name, .. } if name == marker.as_bytes());
+    let is_marker = |what: &WalEventKind| matches!(what, WalEventKind::RestorePoint { name, .. } if name == marker.as_bytes());
     // The record may have begun in the segment before, which need not be archived.
-    let (route, mut found) = (crate::Route::new(&cluster, segment.timeline)?, false);
+    let (route, mut found) = (pgreel_history::TimelineWal::new(&cluster, segment.timeline)?, false);
     for first in [segment.number, segment.number.saturating_sub(1)] {
         route.walk(first..=segment.number, |stretch| {
             found |= stretch.facts.events.iter().any(|event| is_marker(&event.what));
@@ -104,7 +109,8 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     }
     ensure!(
         found,
-        "the archived {name} was not written by this server\n  hint: two servers may be archiving as the same primary."
+        refused!("the archived {name} was not written by this server")
+            .with_hint("two servers may be archiving as the same primary.")
     );
     Ok(Report {
         system_id: identity.system_id,

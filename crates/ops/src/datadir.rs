@@ -1,11 +1,13 @@
 //! Looking at a data directory on this host.
 
 use std::fs;
-use std::io::{self, ErrorKind, Read};
+use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use pgreel_base::if_there;
 use pgreel_datadir::{ControlError, ControlFile};
+use pgreel_repo::wal::StoredFile;
 use pgreel_repo::{Identity, SystemId};
 use pgreel_wal::layout::LongPageHeader;
 use pgreel_wal::{Origin, SegmentName};
@@ -44,14 +46,6 @@ pub(crate) fn holds_its_segment(path: &Path, name: SegmentName, cluster: Identit
         && Origin::parse(&header).is_ok_and(|origin| (origin.into(), Some(origin.start)) == (cluster, start))
 }
 
-/// Turns "no such file" into `None`.
-pub(crate) fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 /// The process id of the server that runs in this directory, if one does.
 pub(crate) fn running_server(directory: &Path) -> Result<Option<i32>> {
     let path = directory.join("postmaster.pid");
@@ -66,4 +60,15 @@ pub(crate) fn running_server(directory: &Path) -> Result<Option<i32>> {
     let pid = pid.map(i32::saturating_abs).and_then(rustix::process::Pid::from_raw);
     let alive = |&pid: &_| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH);
     Ok(pid.filter(alive).map(|pid| pid.as_raw_nonzero().get()))
+}
+
+/// Writes a file under another name first, so that the destination never holds a part of it.
+pub(crate) fn deliver(file: &StoredFile, destination: &Path) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", destination.display());
+    let folder =
+        destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut staged =
+        tempfile::Builder::new().prefix(".pgreel-").tempfile_in(folder).with_context(cannot_write)?;
+    file.for_each_frame(|frame| staged.as_file_mut().write_all(frame).with_context(cannot_write))?;
+    staged.persist(destination).map(drop).map_err(|failure| failure.error).with_context(cannot_write)
 }

@@ -1,10 +1,10 @@
 //! The jobs that pgreel does, one module each.
 //!
-//! Nothing here prints. A job returns a report, tells a [`Progress`] how far it is, and logs through `tracing`. An
-//! error's text is a fact, then indented lines of detail and a hint.
+//! Nothing here prints. A job returns a report, tells a [`Progress`](pgreel_base::Progress) how far it is, and warns
+//! through `tracing`. [`describe`] gives a failure's kind, message, detail and hint.
 //!
-//! The jobs share a view of the archive: an [`Inventory`] says what is in it, and a [`Route`] reads the WAL that leads
-//! to one timeline, as summaries or as records.
+//! A job imports no other, except that those which need a restored copy use [`restore`]. What they share of a
+//! cluster's past is in `pgreel-history` and `pgreel-snapshot`.
 
 pub mod archive;
 pub mod backup;
@@ -14,46 +14,20 @@ pub mod expire;
 pub mod fetch;
 pub mod inspect;
 pub mod merge;
-pub mod notes;
 pub mod receive;
 pub mod restore;
 pub mod setup;
 pub mod status;
+pub mod timeline;
 pub mod verify;
 
 mod clusters;
-mod coverage;
 mod datadir;
-mod holdings;
-mod inventory;
-mod parallel;
-mod route;
+mod failure;
+mod replay;
+mod session;
 mod text;
 
 pub use clusters::choose_cluster;
-pub use inventory::Inventory;
-pub use route::Route;
-pub use text::{instant, shell_text};
-
-/// Is told how long work is getting on.
-pub trait Progress: Sync {
-    /// A new stage begins, of about `bytes` bytes.
-    fn begin(&self, stage: &'static str, bytes: u64);
-    fn advance(&self, bytes: u64);
-}
-
-/// For work that nobody watches.
-impl Progress for () {
-    fn begin(&self, _: &'static str, _: u64) {}
-    fn advance(&self, _: u64) {}
-}
-
-/// A poisoned lock means that another thread is already reporting a panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Whether the cause is an object that is missing or damaged.
-fn is_loss(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(pgreel_repo::Error::is_loss)
-}
+pub use failure::describe;
+pub use text::shell_text;

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection, quote_literal};
-use pgreel_repo::{Identity, Repository, SystemId};
-use pgreel_wal::SegmentSize;
+use pgreel_repo::{Repository, SystemId};
 use serde::Serialize;
 
+use crate::session::{identify, setting};
 use crate::text::server_command;
 
 pub struct Request {
@@ -38,34 +39,12 @@ pub struct Setting {
     pub value: String,
 }
 
-/// The value of a setting as the configuration gives it. `SHOW` has only "(disabled)" for `archive_command` while
-/// archiving is off.
-pub(crate) fn setting(session: &mut Connection, name: &str) -> Result<String> {
-    let sql =
-        "select coalesce((select reset_val from pg_settings where name = $1), current_setting($1, true))";
-    Ok(session.query_value(sql, &[name])?.unwrap_or_default())
-}
-
-pub(crate) fn identify(session: &mut Connection) -> Result<Identity> {
-    // The server shows the identifier as a signed number.
-    let id =
-        session.query_value("select system_identifier from pg_control_system()", &[])?.unwrap_or_default();
-    let size = setting(session, "wal_segment_size")?.parse().ok().and_then(SegmentSize::new);
-    Ok(Identity {
-        system_id: SystemId(
-            id.parse::<i64>().context("the server gave no system identifier")?.cast_unsigned(),
-        ),
-        major: session.major(),
-        segment_size: size.context("the server gave no segment size")?,
-    })
-}
-
 pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> Result<Report> {
     let session = &mut Connection::connect(server)?;
     ensure!(
         session.parameter("is_superuser") == Some("on"),
-        "setup changes the server's configuration, which {} may not\n  hint: connect as a superuser.",
-        server.user()
+        refused!("setup changes the server's configuration, which {} may not", server.user())
+            .with_hint("connect as a superuser.")
     );
     let identity = identify(session)?;
     let (library, command) = (setting(session, "archive_library")?, setting(session, "archive_command")?);
@@ -90,7 +69,8 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
     };
     if let Some(rival) = rival.filter(|_| !request.replace) {
         bail!(
-            "this server archives somewhere else: {rival}\n  hint: --replace takes over, and the other archive then gets no more WAL."
+            refused!("this server archives somewhere else: {rival}")
+                .with_hint("--replace takes over, and the other archive then gets no more WAL.")
         );
     }
     repository.register(identity)?;
@@ -134,7 +114,8 @@ fn load_module(session: &mut Connection, module: &str) -> Result<bool> {
     match session.batch(&format!("load {}", quote_literal(module))) {
         Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) && module == "pgreel" => Ok(false),
         Err(error) => bail!(
-            "the server cannot load the archive module: {error}\n  hint: `pgreel module install` writes it; the server's user must be able to read it."
+            refused!("the server cannot load the archive module: {error}")
+                .with_hint("`pgreel module install` writes it; the server's user must be able to read it.")
         ),
         Ok(_) => Ok(true),
     }

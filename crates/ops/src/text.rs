@@ -3,17 +3,6 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-/// A time from the WAL. One that no calendar can show becomes the nearest that can.
-pub fn instant(time: pgreel_wal::Timestamp) -> jiff::Timestamp {
-    let nearest = if time.0 < 0 { jiff::Timestamp::MIN } else { jiff::Timestamp::MAX };
-    jiff::Timestamp::from_microsecond(time.unix_micros()).unwrap_or(nearest)
-}
-
-/// As PostgreSQL reads and writes a time in UTC.
-pub(crate) fn postgres_time(time: jiff::Timestamp) -> String {
-    time.strftime("%Y-%m-%d %H:%M:%S%.f+00").to_string()
-}
-
 /// One word for `sh`.
 pub(crate) fn shell_word(word: &OsStr) -> Vec<u8> {
     let bytes = word.as_bytes();

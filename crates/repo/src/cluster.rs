@@ -4,12 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use jiff::Timestamp;
+use pgreel_base::{Error, Result, refused};
+use pgreel_store::Listed;
 use pgreel_wal::{Major, Origin, SegmentSize};
 use serde::{Deserialize, Serialize};
 
+use crate::Repository;
 use crate::object::to_json;
 use crate::repository::Shared;
-use crate::{Error, Listed, Repository, Result};
 
 /// Names the cluster that claimed an empty repository, so that of two racing for it only one gets it.
 const FIRST: &str = "first-cluster";
@@ -89,7 +91,7 @@ impl Repository {
             match self.cluster(id)? {
                 Some(cluster) => clusters.push(cluster),
                 None if self.0.store.list(&format!("clusters/{id}"))?.folders.is_empty() => {}
-                None => return Err(Error::Missing { key: registration_key(id) }),
+                None => return Err(Error::missing(registration_key(id))),
             }
         }
         clusters.sort_by_key(Cluster::registered);
@@ -110,12 +112,14 @@ impl Repository {
         }
         let first = self.claim(identity.system_id)?;
         if first != identity.system_id {
-            return Err(Error::Refused(format!(
-                "cluster {} is not registered in {}, which holds cluster {first}\n  \
-                 hint: is this the right repository? After pg_upgrade, `pgreel setup` registers the new cluster.",
+            return Err(refused!(
+                "cluster {} is not registered in {}, which holds cluster {first}",
                 identity.system_id,
                 self.location()
-            )));
+            )
+            .with_hint(
+                "is this the right repository? After pg_upgrade, `pgreel setup` registers the new cluster.",
+            ));
         }
         self.register(identity)
     }
@@ -125,7 +129,7 @@ impl Repository {
         let key = registration_key(identity.system_id);
         self.claim(identity.system_id)?;
         self.0.create(&key, &to_json(&Registration { identity, registered: Timestamp::now() }), &[])?;
-        self.cluster(identity.system_id)?.ok_or(Error::Missing { key })?.matching(identity)
+        self.cluster(identity.system_id)?.ok_or(Error::missing(key))?.matching(identity)
     }
 
     /// The cluster that came first, if any has come.
@@ -138,7 +142,7 @@ impl Repository {
             return Ok(first);
         }
         self.0.create(FIRST, &to_json(&id), &[])?;
-        self.first_cluster()?.ok_or(Error::Missing { key: FIRST.into() })
+        self.first_cluster()?.ok_or(Error::missing(FIRST))
     }
 }
 
@@ -171,12 +175,13 @@ impl Cluster {
         let describe = |id: Identity| {
             format!("PostgreSQL {} with {} MB segments", id.major, id.segment_size.bytes() >> 20)
         };
-        Err(Error::Refused(format!(
-            "cluster {} is registered as {}, but this is {}\n  hint: after pg_resetwal --wal-segsize, start a new repository.",
+        Err(refused!(
+            "cluster {} is registered as {}, but this is {}",
             known.system_id,
             describe(known),
             describe(other)
-        )))
+        )
+        .with_hint("after pg_resetwal --wal-segsize, start a new repository."))
     }
 
     pub(crate) fn shared(&self) -> &Shared {

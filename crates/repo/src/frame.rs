@@ -2,11 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use pgreel_base::{Error, Result};
 use pgreel_codec::{Codec, Coder};
 use serde::{Deserialize, Serialize};
 
 use crate::seal::Secrets;
-use crate::{Error, Result};
 
 pub(crate) const MAX_LEN: usize = pgreel_codec::MAX_INPUT;
 
@@ -87,8 +87,8 @@ impl Framer {
         packed: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let codec = Codec::from_id(info.codec)
-            .ok_or_else(|| Error::TooNew { key: key.to_owned(), what: format!("codec {}", info.codec) })?;
+        let codec =
+            Codec::from_id(info.codec).ok_or_else(|| Error::too_new(key, format!("codec {}", info.codec)))?;
         let (len, used) = (info.content.len as usize, info.content.used as usize);
         if len > MAX_LEN || used > len {
             return Err(Error::damaged(key, "a frame has an impossible length"));

@@ -1,16 +1,17 @@
 //! A cluster's objects as such, for the jobs that must account for every one: `expire` and `verify`.
 
 use jiff::Timestamp;
+use pgreel_base::{Error, Result, parallel};
 use pgreel_wal::{FileName, Segment, SegmentName, Timeline};
 
 use crate::backup::{BackupId, MapId};
-use crate::{Cluster, Error, Repository, Result, SystemId};
+use crate::{Cluster, Repository, SystemId};
 
 /// An object in a listing.
 #[derive(Clone, Debug)]
-pub struct Held {
+pub struct ObjectEntry {
     key: String,
-    pub kind: Kind,
+    pub kind: ObjectKind,
     pub size: u64,
     /// By the store's clock.
     pub modified: Timestamp,
@@ -18,7 +19,7 @@ pub struct Held {
 
 /// What an object is, by its name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ObjectKind {
     Wal(Segment, Role),
     History(Timeline),
     Manifest(BackupId),
@@ -42,7 +43,7 @@ pub enum Role {
     DamageNote,
 }
 
-impl Held {
+impl ObjectEntry {
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -56,16 +57,30 @@ impl Repository {
 }
 
 impl Cluster {
+    /// Every object of the cluster. Fails on any listing error.
+    pub fn objects(&self) -> Result<Vec<ObjectEntry>> {
+        let (mut folders, mut objects) = (vec![String::new()], Vec::new());
+        while !folders.is_empty() {
+            let (level, threads) = (std::mem::take(&mut folders), self.repository().lookups());
+            for (below, found) in parallel::map(level, threads, |folder| self.holdings_in(&folder))? {
+                folders.extend(below);
+                objects.extend(found);
+            }
+        }
+        self.repository().confirm_present()?;
+        Ok(objects)
+    }
+
     /// The folders and objects directly in a folder, given and returned as paths below the cluster's own, `""`.
-    pub fn holdings_in(&self, folder: &str) -> Result<(Vec<String>, Vec<Held>)> {
+    fn holdings_in(&self, folder: &str) -> Result<(Vec<String>, Vec<ObjectEntry>)> {
         let listing = self.shared().store.list(self.key(folder).trim_end_matches('/'))?;
         let path = |name: &str| if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") };
         let top = folder.split('/').next().unwrap_or_default();
         // File systems and file managers leave hidden files, and no object's name begins with a dot.
         let objects =
-            listing.objects.iter().filter(|object| !object.name.starts_with('.')).map(|object| Held {
+            listing.objects.iter().filter(|object| !object.name.starts_with('.')).map(|object| ObjectEntry {
                 key: self.key(path(&object.name)),
-                kind: self.kind_of(top, &object.name).unwrap_or(Kind::Other),
+                kind: self.kind_of(top, &object.name).unwrap_or(ObjectKind::Other),
                 size: object.size,
                 modified: object.modified,
             });
@@ -73,30 +88,30 @@ impl Cluster {
         Ok((folders.map(|name| path(name)).collect(), objects.collect()))
     }
 
-    fn kind_of(&self, top: &str, name: &str) -> Option<Kind> {
+    fn kind_of(&self, top: &str, name: &str) -> Option<ObjectKind> {
         let role = match top {
-            "" => return (name == "draft").then_some(Kind::Draft),
-            "backups" => return name.parse().ok().map(Kind::Manifest),
-            "maps" => return MapId::parse(name).map(Kind::Map),
-            "packs" => return Some(Kind::Pack),
+            "" => return (name == "draft").then_some(ObjectKind::Draft),
+            "backups" => return name.parse().ok().map(ObjectKind::Manifest),
+            "maps" => return MapId::parse(name).map(ObjectKind::Map),
+            "packs" => return Some(ObjectKind::Pack),
             "history" => {
                 let FileName::History(timeline) = FileName::parse(name)? else { return None };
-                return Some(Kind::History(timeline));
+                return Some(ObjectKind::History(timeline));
             }
             "wal" | "partial" if name.contains(".part-") => Role::Part,
             "wal" if name.len() == 24 => Role::Whole,
             "partial" | "labels" => Role::Side,
             "tail" => Role::Tail,
             "superseded" => Role::Superseded,
-            "damage" => Role::DamageNote,
+            "damage" | "minimal-wal" => Role::DamageNote,
             _ => return None,
         };
-        Some(Kind::Wal(SegmentName::parse(name.get(..24)?)?.segment(self.segment_size())?, role))
+        Some(ObjectKind::Wal(SegmentName::parse(name.get(..24)?)?.segment(self.segment_size())?, role))
     }
 
     /// Reads an object back, whatever it holds, unless it has gone since it was listed.
-    pub fn check(&self, held: &Held) -> Result<()> {
-        let (shared, key) = (self.shared(), held.key());
+    pub fn check(&self, object: &ObjectEntry) -> Result<()> {
+        let (shared, key) = (self.shared(), object.key());
         if key.starts_with(&self.key("superseded/")) {
             // It may have been damaged when it was set aside, so it is held only to the hash that it had then.
             let hash =
@@ -113,10 +128,10 @@ impl Cluster {
 
     /// Removes an object. A manifest is gone for good on return, so its data can follow. Anything else may come back
     /// after a power cut, to be removed again.
-    pub fn remove(&self, held: &Held) -> Result<()> {
-        match held.kind {
-            Kind::Manifest(_) | Kind::Draft => self.shared().store.delete(&held.key),
-            _ => self.shared().store.discard(&held.key),
+    pub fn remove(&self, object: &ObjectEntry) -> Result<()> {
+        match object.kind {
+            ObjectKind::Manifest(_) | ObjectKind::Draft => self.shared().store.delete(&object.key),
+            _ => self.shared().store.discard(&object.key),
         }
     }
 }

@@ -6,11 +6,11 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use argon2::{Algorithm, Argon2, Params, Version};
+use pgreel_base::{Error, Result, random, refused};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::seal::Seal;
-use crate::{Error, Result, random};
 
 const KEY_FILE_PREFIX: &str = "pgreel-key-1:";
 /// The name of the object that holds a [`Keyring`].
@@ -50,15 +50,13 @@ impl MasterKey {
     }
 
     pub fn read(path: &Path) -> Result<MasterKey> {
-        let refuse =
-            |why: String| Error::Refused(format!("cannot use the key file {}: {why}", path.display()));
-        let text = Zeroizing::new(fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?);
+        let refuse = |why: String| refused!("cannot use the key file {}: {why}", path.display());
+        let text = Zeroizing::new(pgreel_base::read_text(path).map_err(|error| refuse(error.to_string()))?);
         if fs::metadata(path).is_ok_and(|metadata| metadata.mode() & 0o007 != 0) {
             tracing::warn!("every user of this host can read the key file {}", path.display());
         }
         let mut key = Zeroizing::new([0; 32]);
-        let digits =
-            text.trim_start_matches('\u{feff}').trim().strip_prefix(KEY_FILE_PREFIX).unwrap_or_default();
+        let digits = text.trim().strip_prefix(KEY_FILE_PREFIX).unwrap_or_default();
         hex::decode_to_slice(digits, &mut *key)
             .map_err(|_| refuse("it is not a key that `pgreel init --encrypt` wrote".into()))?;
         Ok(MasterKey(key))
@@ -96,9 +94,8 @@ impl Keyring {
         let mut scratch = Zeroizing::new(Vec::new());
         let key = self.seal(passphrase)?.open(0, &self.key, &mut scratch).and_then(|key| key.try_into().ok());
         key.map(|key| MasterKey(Zeroizing::new(key))).ok_or_else(|| {
-            Error::Refused(
-                "wrong passphrase for this repository\n  hint: the key file that `pgreel init` wrote opens it too.".into(),
-            )
+            refused!("wrong passphrase for this repository")
+                .with_hint("the key file that `pgreel init` wrote opens it too.")
         })
     }
 
@@ -111,7 +108,7 @@ impl Keyring {
         let mut key = Zeroizing::new([0; 32]);
         Argon2::new(Algorithm::Argon2id, Version::V0x13, params)
             .hash_password_into(passphrase.as_bytes(), &self.salt, &mut *key)
-            .map_err(|error| Error::Refused(format!("cannot use this passphrase: {error}")))?;
+            .map_err(|error| refused!("cannot use this passphrase: {error}"))?;
         Ok(Seal::cipher(&key))
     }
 }

@@ -9,10 +9,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use pgreel_base::{Error, Result, lock, random, refused};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cluster, Error, Note, Result, lock, random};
+use crate::{Cluster, Note};
 
 const RENEWAL: Duration = Duration::from_secs(60);
 /// Others ignore a lease that has not been renewed for this long.
@@ -125,9 +126,10 @@ impl Lease {
     /// Fails unless the lease has been held without a break. Call it before each step that relies on it.
     pub fn confirm(&self) -> Result<()> {
         if Timestamp::now() > *lock(&self.trusted_until) {
-            return Err(Error::Refused(
-                "this work lost its lease, because the repository was out of reach or this host slept\n  hint: run it again.".into(),
-            ));
+            return Err(refused!(
+                "this work lost its lease, because the repository was out of reach or this host slept"
+            )
+            .with_hint("run it again."));
         }
         Ok(())
     }
@@ -138,7 +140,7 @@ impl Lease {
         // Ages are measured against this lease's own time in the store, so no two hosts' clocks are compared.
         let own = listed.iter().find(|lease| lease.name == self.name);
         let now = own
-            .ok_or_else(|| Error::Missing { key: self.cluster.key(format_args!("leases/{}", self.name)) })?
+            .ok_or_else(|| Error::missing(self.cluster.key(format_args!("leases/{}", self.name))))?
             .modified;
         let mut running = Vec::new();
         for lease in listed.iter().filter(|lease| lease.name != self.name) {

@@ -5,10 +5,12 @@
 
 use std::io::{self, BufRead, Read, Write};
 
+use pgreel_base::Error;
+
+use crate::Compression;
 use crate::frame::{self, Framer};
 use crate::object::{self, Head};
 use crate::seal::Secrets;
-use crate::{Compression, Error};
 
 const LAST: &[u8] = b"last";
 
@@ -35,11 +37,11 @@ pub fn pack(input: &mut impl BufRead, output: &mut dyn Write, compression: Compr
 
 pub fn unpack(input: &mut impl BufRead, output: &mut dyn Write) -> io::Result<()> {
     let (secrets, mut framer, mut content) = (Secrets::new(None), Framer::default(), Vec::new());
-    let invalid = |error| match error {
-        Error::Damaged { key, reason } => {
+    let invalid = |error: Error| match error.lost_object() {
+        Some((key, reason)) => {
             io::Error::other(format!("it is damaged, or not from `pgreel wal pack`; {key}: {reason}"))
         }
-        other => io::Error::other(other),
+        None => io::Error::other(error),
     };
     for index in 0u64.. {
         let (key, mut bytes) = (format!("frame {index}"), Vec::new());

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use pgreel_base::{Error, Result, random};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::FORMAT_VERSION;
 use crate::frame::{Frame, FrameInfo, Framer};
 use crate::seal::{Seal, Secrets, TAG_LEN};
-use crate::{Error, FORMAT_VERSION, Result, random};
 
 const MAGIC: &[u8; 6] = b"PGREEL";
 /// Magic, version, the sealed head's length, a salt, and the CRC-32C of those.
@@ -52,9 +53,7 @@ pub(crate) fn head_len(key: &str, start: &[u8]) -> Result<usize> {
         return Err(Error::damaged(key, "it does not begin as an object does"));
     };
     match (u16::from_le_bytes([v0, v1]), u32::from_le_bytes([l0, l1, l2, l3]) as usize) {
-        (version, _) if version > FORMAT_VERSION => {
-            Err(Error::TooNew { key: key.to_owned(), what: format!("format {version}") })
-        }
+        (version, _) if version > FORMAT_VERSION => Err(Error::too_new(key, format!("format {version}"))),
         (_, len) if len > MAX_HEAD_LEN => Err(Error::damaged(key, "its head is over the limit of 64 MiB")),
         (_, len) => Ok(PREFIX_LEN + len),
     }

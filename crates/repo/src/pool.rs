@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::lock;
+use pgreel_base::lock;
 
 pub(crate) struct Pool<T> {
     /// The most recently used comes out first, so that light work never touches the others' memory.

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use pgreel_base::{Error, ErrorKind, Result, lock, random, refused};
 use pgreel_codec::Codec;
+use pgreel_store::{Clock, Location, MARKER, Memory, Store, StoreOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::registration_key;
@@ -12,11 +14,7 @@ use crate::keys::{KEYRING, Keyring};
 use crate::object::{self, Head, to_json};
 use crate::pool::Pool;
 use crate::seal::Secrets;
-use crate::store::{self, Store};
-use crate::{Credential, Error, Location, MasterKey, Result, StoreOptions, SystemId, lock, random};
-
-/// The object that makes a place a repository.
-pub(crate) const MARKER: &str = "pgreel-repository";
+use crate::{Credential, MasterKey, SystemId};
 
 /// How new data is compressed. Any repository can hold both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +60,7 @@ pub(crate) struct Shared {
     options: Options,
     marker: Marker,
     master: Option<MasterKey>,
+    clock: Clock,
     /// An object that was read along with the marker, until it is asked for.
     read_early: Mutex<Option<(String, Bytes)>>,
 }
@@ -76,9 +75,16 @@ pub(crate) struct Job {
 impl Repository {
     /// Makes a repository in an empty place, encrypted if given a master key and its passphrase.
     pub fn init(options: &Options, encryption: Option<(MasterKey, &str)>) -> Result<Repository> {
+        Repository::init_in(pgreel_store::connect(&options.location, &options.store)?, options, encryption)
+    }
+
+    fn init_in(
+        store: Box<dyn Store>,
+        options: &Options,
+        encryption: Option<(MasterKey, &str)>,
+    ) -> Result<Repository> {
         let location = &options.location;
-        let store = store::connect(location, &options.store)?;
-        let taken = || Error::Refused(format!("{location} is a repository already"));
+        let taken = || refused!("{location} is a repository already");
         store.prepare()?;
         let found = store.list("")?;
         if found.objects.iter().any(|object| object.name == MARKER) {
@@ -86,9 +92,8 @@ impl Repository {
         }
         let mut names = found.objects.iter().map(|object| &object.name).chain(&found.folders);
         if let Some(name) = names.find(|name| *name != "lost+found") {
-            return Err(Error::Refused(format!(
-                "{location} is not empty: it holds {name:?}\n  hint: give the repository a place of its own."
-            )));
+            return Err(refused!("{location} is not empty: it holds {name:?}")
+                .with_hint("give the repository a place of its own."));
         }
         prove_put_if_absent(&*store, location)?;
 
@@ -108,7 +113,32 @@ impl Repository {
         if !store.create(MARKER, in_the_clear(MARKER, &marker))? {
             return Err(taken());
         }
-        Ok(Repository::assemble(options, store, marker, master))
+        Ok(Repository::assemble(options, store, marker, master, Clock::System))
+    }
+
+    /// A plain repository in memory, made if it is not there, as a host with this clock sees it. It starts no threads.
+    pub fn in_memory(store: &Memory, clock: Clock) -> Result<Repository> {
+        let options = Options {
+            location: Location::Memory,
+            store: StoreOptions::default(),
+            credential: None,
+            compression: Compression::Zstd,
+            jobs: 1,
+        };
+        if store.get(MARKER, None)?.is_none() {
+            Repository::init_in(Box::new(store.clone()), &options, None)?;
+        }
+        let marker = read_marker(store, &options.location)?;
+        Ok(Repository::assemble(&options, Box::new(store.clone()), marker, None, clock))
+    }
+
+    /// The time by this host's clock, which may be wrong.
+    pub fn now(&self) -> jiff::Timestamp {
+        self.0.clock.now()
+    }
+
+    pub fn sleep(&self, duration: std::time::Duration) {
+        self.0.clock.sleep(duration);
     }
 
     pub fn open(options: &Options) -> Result<Repository> {
@@ -118,7 +148,7 @@ impl Repository {
     /// Opens the repository, and saves a round trip if this cluster is then asked for.
     pub fn open_expecting(options: &Options, cluster: Option<SystemId>) -> Result<Repository> {
         let location = &options.location;
-        let store = store::connect(location, &options.store)?;
+        let store = pgreel_store::connect(location, &options.store)?;
         let read_early = || {
             let key = registration_key(cluster?);
             store.get(&key, None).ok()?.map(|bytes| (key, bytes))
@@ -129,15 +159,13 @@ impl Repository {
             (None, None | Some(Credential::DefaultKeyFile(_))) => None,
             // Whoever can write to the store could otherwise swap in a plain repository and be sent the data.
             (None, Some(_)) => {
-                return Err(Error::Refused(format!(
-                    "{location} is not encrypted, but a key file or passphrase is set\n  \
-                     hint: if this is the right repository, unset key_file and the passphrase."
-                )));
+                return Err(refused!("{location} is not encrypted, but a key file or passphrase is set")
+                    .with_hint("if this is the right repository, unset key_file and the passphrase."));
             }
             (Some(_), None) => {
-                return Err(Error::Refused(format!(
-                    "{location} is encrypted\n  hint: set key_file in the settings file, or PGREEL_KEY_FILE or PGREEL_PASSPHRASE."
-                )));
+                return Err(refused!("{location} is encrypted").with_hint(
+                    "set key_file in the settings file, or PGREEL_KEY_FILE or PGREEL_PASSPHRASE.",
+                ));
             }
             (Some(_), Some(Credential::KeyFile(path) | Credential::DefaultKeyFile(path))) => {
                 Some(MasterKey::read(path)?)
@@ -147,11 +175,10 @@ impl Repository {
             }
         };
         if master.as_ref().map(MasterKey::fingerprint) != marker.key_fingerprint {
-            return Err(Error::Refused(format!(
-                "wrong key for {location}: it belongs to another repository\n  hint: the passphrase opens it too."
-            )));
+            return Err(refused!("wrong key for {location}: it belongs to another repository")
+                .with_hint("the passphrase opens it too."));
         }
-        let repository = Repository::assemble(options, store, marker, master);
+        let repository = Repository::assemble(options, store, marker, master, Clock::System);
         *lock(&repository.0.read_early) = read_early;
         Ok(repository)
     }
@@ -161,10 +188,11 @@ impl Repository {
         store: Box<dyn Store>,
         marker: Marker,
         master: Option<MasterKey>,
+        clock: Clock,
     ) -> Repository {
         let (secrets, jobs) = (Secrets::new(master.as_ref()), Pool::new(options.jobs));
         let (options, read_early) = (options.clone(), Mutex::default());
-        Repository(Arc::new(Shared { store, secrets, jobs, options, marker, master, read_early }))
+        Repository(Arc::new(Shared { store, secrets, jobs, options, marker, master, clock, read_early }))
     }
 
     pub fn location(&self) -> &Location {
@@ -192,6 +220,7 @@ impl Repository {
     /// How many threads keep the jobs busy when each request brings megabytes.
     pub fn transfers(&self) -> usize {
         match self.location() {
+            Location::Memory => 1,
             Location::Directory(_) => self.jobs() + 1,
             Location::Bucket { .. } => self.jobs() * 3 + 6,
         }
@@ -213,6 +242,7 @@ impl Repository {
     /// How many threads to use for many small requests.
     pub fn lookups(&self) -> usize {
         match self.location() {
+            Location::Memory => 1,
             Location::Directory(_) => self.jobs().max(4),
             Location::Bucket { .. } => 48,
         }
@@ -223,7 +253,7 @@ impl Repository {
     pub fn lookups_per_turn(&self) -> usize {
         match self.location() {
             Location::Directory(_) => 32,
-            Location::Bucket { .. } => 1,
+            Location::Bucket { .. } | Location::Memory => 1,
         }
     }
 
@@ -231,7 +261,7 @@ impl Repository {
     /// to everything, so only this makes such an answer proof.
     pub fn confirm_present(&self) -> Result<()> {
         if read_marker(&*self.0.store, self.location())? != self.0.marker {
-            return Err(Error::Refused(format!("{} was replaced by another repository", self.location())));
+            return Err(refused!("{} was replaced by another repository", self.location()));
         }
         Ok(())
     }
@@ -243,9 +273,7 @@ impl Repository {
 
     /// Rewrites one object. The old passphrase stops working, and key files go on working.
     pub fn change_passphrase(&self, passphrase: &str) -> Result<()> {
-        let master = self
-            .master_key()
-            .ok_or_else(|| Error::Refused(format!("{} is not encrypted", self.location())))?;
+        let master = self.master_key().ok_or_else(|| refused!("{} is not encrypted", self.location()))?;
         self.0.store.replace(KEYRING, in_the_clear(KEYRING, &Keyring::lock(master, passphrase)?))
     }
 
@@ -300,7 +328,7 @@ impl Shared {
     }
 
     pub(crate) fn required(&self, key: &str) -> Result<Object> {
-        self.object(key)?.ok_or_else(|| Error::Missing { key: key.to_owned() })
+        self.object(key)?.ok_or_else(|| Error::missing(key))
     }
 
     pub(crate) fn decode(&self, object: &Object, frame: usize, out: &mut Vec<u8>) -> Result<()> {
@@ -348,7 +376,7 @@ fn both<A, B: Send>(
     first: impl FnOnce() -> A,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    if matches!(location, Location::Directory(_)) {
+    if !matches!(location, Location::Bucket { .. }) {
         return (first(), second());
     }
     std::thread::scope(|scope| {
@@ -362,12 +390,16 @@ fn in_the_clear(key: &str, value: &impl Serialize) -> Bytes {
 }
 
 fn read_marker(store: &dyn Store, location: &Location) -> Result<Marker> {
-    let bytes = store.get(MARKER, None)?.ok_or_else(|| Error::NoRepository(location.clone()))?;
+    let bytes = store.get(MARKER, None)?.ok_or_else(|| {
+        Error::new(ErrorKind::NoRepository, format!("there is no repository at {location}")).with_hint(
+            "check the address, and that its disk is mounted. `pgreel init` makes a new repository.",
+        )
+    })?;
     Object::parse(&Secrets::new(None), MARKER, bytes)?.head.json()
 }
 
 fn read_keyring(store: &dyn Store) -> Result<Keyring> {
-    let bytes = store.get(KEYRING, None)?.ok_or(Error::Missing { key: KEYRING.into() })?;
+    let bytes = store.get(KEYRING, None)?.ok_or(Error::missing(KEYRING))?;
     Object::parse(&Secrets::new(None), KEYRING, bytes)?.head.json()
 }
 
@@ -382,11 +414,9 @@ fn prove_put_if_absent(store: &dyn Store, location: &Location) -> Result<()> {
     };
     let (honoured, removed) = (probe(), store.delete(&key));
     if !honoured? {
-        return Err(Error::Refused(format!(
-            "{location} overwrites an object when asked to create it only if absent\n  \
-             pgreel relies on that to keep archived files from being replaced.\n  \
-             hint: use a store, or a newer version of this one, that supports conditional writes."
-        )));
+        return Err(refused!("{location} overwrites an object when asked to create it only if absent")
+            .with_detail("pgreel relies on that to keep archived files from being replaced.")
+            .with_hint("use a store, or a newer version of this one, that supports conditional writes."));
     }
     removed
 }

@@ -37,14 +37,9 @@ pub struct Args {
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let read = |path: PathBuf| {
-        std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))
+        pgreel_base::read_text(&path).with_context(|| format!("cannot read {}", path.display()))
     };
-    let sql = args
-        .sql_file
-        .map(read)
-        .transpose()?
-        .map(|sql| sql.trim_start_matches('\u{feff}').to_owned())
-        .or(args.sql);
+    let sql = args.sql_file.map(read).transpose()?.or(args.sql);
     let (cluster, server) = (settings.cluster()?, settings.server()?);
     let request = Request {
         compare: args.compare,
@@ -64,7 +59,6 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
         signal_hook::flag::register(signal, cancelled.clone())?;
     }
     let report = drill(&cluster, &request, &Progress::new(), &cancelled)?;
-    report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     output::report(settings.json(), &report, |report| {
         let mut text = format!(
             "The drill passed: backup {} recovered to {} in {:.1} s, and pg_amcheck found no fault.\n",

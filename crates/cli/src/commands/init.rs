@@ -1,7 +1,8 @@
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use pgreel_base::refused;
 use pgreel_repo::{MasterKey, Repository};
 use serde::Serialize;
 
@@ -29,24 +30,22 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
         Report { repository: options.location.to_string(), encrypted: args.encrypt, key_file: None };
     if args.encrypt {
         let passphrase = new_passphrase(settings.passphrase()?, "PGREEL_PASSPHRASE")?;
-        let path = settings
-            .key_file()?
-            .context("there is no home directory for the key file\n  hint: give --key-file.")?;
+        let path = settings.key_file()?.ok_or_else(|| {
+            refused!("there is no home directory for the key file").with_hint("give --key-file.")
+        })?;
         // A key file may be the only way into an earlier repository, so it is never overwritten. Sharing it is safe.
         let existed = path.exists();
         let key = if existed { MasterKey::read(&path)? } else { MasterKey::generate() };
         if !existed {
             let folder = DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path));
-            folder.and_then(|()| key.write(&path)).with_context(|| {
-                format!(
-                    "cannot write the key file {}\n  hint: --key-file names another place",
-                    path.display()
-                )
+            folder.and_then(|()| key.write(&path)).map_err(|error| {
+                refused!("cannot write the key file {}: {error}", path.display())
+                    .with_hint("--key-file names another place")
             })?;
         }
         Repository::init(&options, Some((key, &passphrase))).inspect_err(|error| {
             // After an outage the repository may exist all the same.
-            if !existed && matches!(error, pgreel_repo::Error::Refused(_)) {
+            if !existed && error.kind() == pgreel_base::ErrorKind::Refused {
                 let _ = fs::remove_file(&path);
             }
         })?;
@@ -54,7 +53,8 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
     } else {
         anyhow::ensure!(
             !options.credential.as_ref().is_some_and(|credential| credential.is_explicit()),
-            "a key file or passphrase is set, but --encrypt is not given\n  hint: give it, or unset them."
+            refused!("a key file or passphrase is set, but --encrypt is not given")
+                .with_hint("give it, or unset them.")
         );
         Repository::init(&options, None)?;
     }

@@ -2,6 +2,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use pgreel_base::refused;
 use serde_json::json;
 use zeroize::Zeroizing;
 
@@ -46,7 +47,7 @@ pub fn new_passphrase(given: Option<Zeroizing<String>>, variable: &str) -> Resul
     let terminal = console::Term::stderr();
     ensure!(
         terminal.is_term() && std::io::stdin().is_terminal(),
-        "no passphrase is given\n  hint: set {variable}, or run this in a terminal."
+        refused!("no passphrase is given").with_hint(format!("set {variable}, or run this in a terminal."))
     );
     let ask =
         |prompt| terminal.write_str(prompt).and_then(|()| terminal.read_secure_line()).map(Zeroizing::new);

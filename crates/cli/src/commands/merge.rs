@@ -6,7 +6,6 @@ use crate::settings::Settings;
 
 pub(super) fn run(settings: &Settings, memory: &Memory) -> Result<()> {
     let report = pgreel_ops::merge::merge(&settings.cluster()?, memory.memory, &Progress::new())?;
-    report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     output::report(settings.json(), &report, |report| match &report.backup {
         Some(backup) => format!(
             "Rolled backup {} forward through {} of WAL.\n{}\nNext: `pgreel drill --compare` confirms it.",

@@ -16,6 +16,7 @@ mod receive;
 mod restore;
 mod setup;
 mod status;
+mod timeline;
 mod verify;
 
 use std::process::ExitCode;
@@ -64,6 +65,9 @@ enum Command {
     Drill(drill::Args),
     /// Stream WAL into the repository, as a standby does
     Receive(receive::Args),
+    /// Say which of two competing timelines is a stray
+    #[command(subcommand)]
+    Timeline(timeline::Command),
     /// Archive, fetch and look inside WAL
     #[command(subcommand)]
     Wal(Wal),
@@ -121,6 +125,10 @@ impl Cli {
         matches!(self.command, Command::Wal(Wal::Fetch(_)))
     }
 
+    pub fn json(&self) -> bool {
+        self.flags.json
+    }
+
     pub fn run(self) -> Result<ExitCode> {
         let settings = Settings::load(self.flags);
         if let Command::Wal(Wal::Worker) = self.command {
@@ -149,6 +157,7 @@ impl Cli {
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
             Command::Wal(Wal::Worker) => {}
+            Command::Timeline(command) => timeline::run(settings, &command)?,
             Command::Module(command) => module::run(settings, command)?,
             Command::Passphrase(command) => keys::passphrase(settings, &command)?,
             Command::Key(command) => keys::key(settings, &command)?,

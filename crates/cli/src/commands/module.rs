@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use pgreel_base::refused;
 use pgreel_client::Connection;
 use serde_json::json;
 
@@ -94,5 +95,8 @@ fn library_directory(settings: &Settings) -> Result<PathBuf> {
         .or_else(of_pg_config)
         .map(|path| PathBuf::from(path.trim_end()))
         .filter(|path| path.is_dir());
-    found.context("cannot find PostgreSQL's library directory on this host\n  hint: name it, as in `pgreel module install /usr/lib/postgresql/18/lib`.")
+    Ok(found.ok_or_else(|| {
+        refused!("cannot find PostgreSQL's library directory on this host")
+            .with_hint("name it, as in `pgreel module install /usr/lib/postgresql/18/lib`.")
+    })?)
 }

@@ -34,7 +34,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
     for result in push(&repository, &args.files, options, &Progress::new()) {
         match result {
             Ok(pushed) => report.files.push(pushed),
-            Err(error) => report.errors.push(format!("{error:#}")),
+            Err(error) => report.errors.push(pgreel_ops::describe(&error).to_string()),
         }
     }
     report.errors.iter().for_each(|error| tracing::error!("{error}"));
@@ -62,10 +62,10 @@ pub fn serve_module(settings: Result<Settings>) -> Result<()> {
     for path in io::stdin().lock().split(b'\n') {
         let path = path?;
         let answer = match &mut worker {
-            Ok(worker) => {
-                worker.archive(Path::new(OsStr::from_bytes(&path))).map_err(|error| format!("{error:#}"))
-            }
-            Err(error) => Err(format!("{error:#}")),
+            Ok(worker) => worker
+                .archive(Path::new(OsStr::from_bytes(&path)))
+                .map_err(|error| pgreel_ops::describe(&error).to_string()),
+            Err(error) => Err(pgreel_ops::describe(error).to_string()),
         };
         match answer {
             Ok(pushed) => writeln!(answers, "ok {}", pushed.name)?,

@@ -2,7 +2,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
-use pgreel_ops::restore::{self, Report, Request, Target};
+use pgreel_history::{AtGap, Goal, Target};
+use pgreel_ops::restore::{self, Report, Request};
 use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
@@ -93,36 +94,50 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
         args.name.map(Target::Name),
         args.immediate.then_some(Target::Immediate),
     ];
+    let has_target = targets.iter().any(Option::is_some);
     let request = Request {
-        directory: args.directory,
-        target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
-        exclusive: args.exclusive,
-        timeline: args.timeline.map(Timeline),
-        backup: args.backup,
-        standby: args.standby,
-        primary: (args.standby && settings.names_a_server())
-            .then(|| settings.server())
-            .transpose()?
-            .map(|server| server.to_primary_conninfo()),
-        action: match args.action.unwrap_or(if args.standby { Action::Pause } else { Action::Promote }) {
-            Action::Promote => restore::Action::Promote,
-            Action::Pause => restore::Action::Pause,
-            Action::Shutdown => restore::Action::Shutdown,
+        goal: Goal {
+            target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
+            exclusive: args.exclusive,
+            timeline: args.timeline.map(Timeline),
+            backup: args.backup,
+            at_gap: match (args.stop_at_gap, args.standby) {
+                (_, true) if !has_target => AtGap::Follow,
+                (true, _) => AtGap::Stop,
+                _ => AtGap::Refuse,
+            },
+            // Whoever turns native replay off does not want to start from its work either.
+            trusted_only: matches!(args.replay, Replay::Postgres),
         },
-        replay: match args.replay {
-            Replay::Native => restore::Replay::Native,
-            Replay::Postgres => restore::Replay::Postgres,
+        placement: restore::Placement {
+            directory: args.directory,
+            delta: args.delta,
+            tablespace_map: args.tablespace_map,
         },
-        memory: args.memory.memory,
-        delta: args.delta,
-        tablespace_map: args.tablespace_map,
-        archive: args.archive,
-        stop_at_gap: args.stop_at_gap,
+        role: restore::Role {
+            archive: args.archive,
+            standby: args.standby,
+            primary: (args.standby && settings.names_a_server())
+                .then(|| settings.server())
+                .transpose()?
+                .map(|server| server.to_primary_conninfo()),
+            action: match args.action.unwrap_or(if args.standby { Action::Pause } else { Action::Promote }) {
+                Action::Promote => restore::Action::Promote,
+                Action::Pause => restore::Action::Pause,
+                Action::Shutdown => restore::Action::Shutdown,
+            },
+        },
+        resources: restore::Resources {
+            replay: match args.replay {
+                Replay::Native => restore::Replay::Native,
+                Replay::Postgres => restore::Replay::Postgres,
+            },
+            memory: args.memory.memory,
+            program: settings.program(cluster.repository())?,
+        },
         dry_run: args.dry_run,
-        program: settings.program(cluster.repository())?,
     };
     let report = restore::restore(&cluster, &request, &Progress::new())?;
-    report.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     output::report(settings.json(), &report, describe)
 }
 

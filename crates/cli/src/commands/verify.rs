@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use pgreel_ops::verify::{BrokenBackup, ClusterReport, Fault, Report, verify};
 
-use super::status::{cost, damage_line, gap_line, history_line, moment};
+use super::status::{cost, damage_line, gap_line, history_line, span};
 use crate::output::{self, Progress, bytes, counted};
 use crate::settings::Settings;
 
@@ -34,10 +34,11 @@ fn cluster_lines(cluster: &ClusterReport) -> Vec<String> {
     details.extend(cluster.damage.iter().map(damage_line));
     details.extend(cluster.broken_backups.iter().map(backup_line));
     for line in cluster.timelines.iter().filter(|_| !cluster.sound) {
-        details.extend(line.windows.iter().map(|window| {
-            let (from, to) = (moment(window.start_time), moment(window.end_time));
-            format!("timeline {} can be recovered from {from} to {to}", line.timeline)
-        }));
+        details.extend(
+            line.windows
+                .iter()
+                .map(|window| format!("timeline {} can be recovered from {}", line.timeline, span(window))),
+        );
     }
     let head = format!(
         "Cluster {}: read {} and {}, {} in {}.",

@@ -111,7 +111,7 @@ fn a_merge_across_a_promotion_is_confirmed_on_every_major() {
 
 #[test]
 fn a_drill_fails_on_an_altered_page_or_a_failed_check() {
-    use pgreel_repo::backup::{BackupId, EXTENT_SIZE, Node};
+    use pgreel_repo::backup::{BackupId, Node, PAGE_SIZE};
 
     let (repo, postgres) = (Repo::new(), newest());
     let server = repo.archiving(&postgres).checksums(false).start();
@@ -131,16 +131,16 @@ fn a_drill_fails_on_an_altered_page_or_a_failed_check() {
         (cluster.manifest(&id).unwrap(), server.sql("select pg_relation_filepath('mark')"));
     let entry = manifest.entries.iter_mut().find(|entry| entry.path == path.as_bytes()).unwrap();
     let Node::File { map, .. } = &mut entry.node else { panic!("{path} is a file") };
-    let mut page = cluster.packs().unwrap().read_file(map, EXTENT_SIZE as u64).unwrap();
+    let mut page = pgreel_snapshot::PageReader::new(&cluster).unwrap().file(map, PAGE_SIZE as u64).unwrap();
     let value = page.windows(4).position(|window| window == 0x1234_5678u32.to_le_bytes()).unwrap();
     page[value..][..4].copy_from_slice(&2u32.to_le_bytes());
     let mut packs = cluster.pack_writer();
-    let extent = pgreel_repo::backup::Extent {
-        hash: cluster.hash_extent(&page),
+    let page = pgreel_repo::backup::Page {
+        hash: cluster.hash_page(&page),
         address: packs.add(&page, true).unwrap(),
     };
     packs.finish().unwrap();
-    *map = cluster.store_map(&[extent], None).unwrap().0;
+    *map = cluster.store_map(&[page], None).unwrap().0;
     fs::remove_file(repo.object(id.as_str())).unwrap();
     cluster.publish(&manifest).unwrap();
 

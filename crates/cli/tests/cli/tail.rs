@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use pgreel_repo::wal::TailWriter;
-use pgreel_repo::{Compression, Identity, Location, MasterKey, Options, Repository, SystemId};
+use pgreel_repo::{Compression, Identity, MasterKey, Options, Repository, SystemId};
+use pgreel_store::Location;
 use pgreel_testkit::process::Signal;
 use pgreel_testkit::{Builder, Cluster, Receiver, TempDir, newest, scratch};
 use pgreel_wal::{Lsn, Major, Segment, SegmentSize, Timeline};
@@ -92,7 +93,7 @@ fn content(file: &pgreel_repo::wal::StoredFile) -> Vec<u8> {
     let mut content = Vec::new();
     file.for_each_frame(|frame| {
         content.extend_from_slice(frame);
-        Ok::<(), pgreel_repo::Error>(())
+        Ok::<(), pgreel_base::Error>(())
     })
     .unwrap();
     content

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
 use pgreel_repo::Identity;
 use pgreel_wal::layout::LongPageHeader;
 use pgreel_wal::{FileName, Origin, Problem, SegmentSize};
@@ -24,12 +25,7 @@ impl Candidate {
     /// Refuses what is not a WAL file. Damage inside one is no reason.
     pub(super) fn inspect(path: &Path) -> Result<Candidate> {
         let shown = path.display();
-        let name = path.file_name().and_then(|name| name.to_str()).and_then(FileName::parse).with_context(|| {
-            format!(
-                "{shown} does not have the name of a WAL file\n  \
-                 hint: segments have 24 hexadecimal digits; .history, .backup and .partial files are taken too."
-            )
-        })?;
+        let name = path.file_name().and_then(|name| name.to_str()).and_then(FileName::parse).ok_or_else(|| refused!("{shown} does not have the name of a WAL file").with_hint("segments have 24 hexadecimal digits; .history, .backup and .partial files are taken too."))?;
         let file = File::open(path).with_context(|| format!("cannot read {shown}"))?;
         let metadata = file.metadata().with_context(|| format!("cannot read {shown}"))?;
         ensure!(metadata.is_file(), "{shown} is not a file");
@@ -43,8 +39,9 @@ impl Candidate {
             );
             return Ok(candidate);
         };
-        let size = SegmentSize::new(candidate.len).with_context(|| {
-            format!("{shown} has {} bytes, which is not the size of a WAL segment\n  hint: is it cut short, or compressed?", candidate.len)
+        let size = SegmentSize::new(candidate.len).ok_or_else(|| {
+            refused!("{shown} has {} bytes, which is not the size of a WAL segment", candidate.len)
+                .with_hint("is it cut short, or compressed?")
         })?;
         let mut header = [0; LongPageHeader::LEN];
         file.read_exact_at(&mut header, 0).with_context(|| format!("cannot read {shown}"))?;
@@ -63,9 +60,13 @@ impl Candidate {
                 )
             }
             Ok(origin) => bail!(
-                "{shown} holds the WAL from {}, which does not belong under that name\n  \
-                 hint: PostgreSQL renames old segments for later use. Push only those that it has finished.",
-                origin.start
+                refused!(
+                    "{shown} holds the WAL from {}, which does not belong under that name",
+                    origin.start
+                )
+                .with_hint(
+                    "PostgreSQL renames old segments for later use. Push only those that it has finished."
+                )
             ),
             Err(
                 problem @ (Problem::UnknownMagic(0xD000..=0xD1FF)

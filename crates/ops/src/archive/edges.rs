@@ -2,8 +2,9 @@
 //! making any damage known.
 
 use anyhow::Result;
-use pgreel_repo::wal::{Seams, Summary};
-use pgreel_repo::{Cluster, SystemId};
+use pgreel_history::Walker;
+use pgreel_repo::Cluster;
+use pgreel_repo::notes::MinimalWal;
 use pgreel_wal::{FileName, Segment};
 
 use super::store::Unacknowledged;
@@ -11,35 +12,38 @@ use super::{Archiver, Candidate, Pushed};
 
 #[derive(Default)]
 pub(super) struct Edges {
-    /// The state after the last segment, which saves reading its summary back if the next one follows it.
-    last: Option<(SystemId, Segment, Seams)>,
+    /// It stands after the last segment, which saves reading that summary back if the next one follows it.
+    walker: Option<Walker>,
 }
 
 impl Edges {
+    fn walker(&mut self, cluster: &Cluster) -> &mut Walker {
+        self.walker.take_if(|walker| walker.cluster().identity() != cluster.identity());
+        self.walker.get_or_insert_with(|| Walker::new(cluster))
+    }
+
     /// Reads what acknowledging this file will most likely need, while it is being stored. If that fails or the guess
     /// is wrong, it is read then.
     pub(super) fn expect(&mut self, archiver: &Archiver, file: &Candidate) {
-        let FileName::Segment(name) = file.name else { return };
-        self.last = archiver.cluster_of(file).ok().and_then(|cluster| {
-            let segment = cluster.segment(name).ok()?;
-            let before = Segment { number: segment.number.checked_sub(1)?, ..segment };
-            Some((cluster.identity().system_id, before, seams_up_to(&cluster, Some(before)).ok()?))
-        });
+        if let (FileName::Segment(name), Ok(cluster)) = (file.name, archiver.cluster_of(file))
+            && let Ok(segment) = cluster.segment(name)
+        {
+            let before = segment.number.checked_sub(1).map(|number| Segment { number, ..segment });
+            let _read_again_if_needed = self.walker(&cluster).stand_after(before);
+        }
     }
 
     pub(super) fn acknowledge(&mut self, stored: Unacknowledged) -> Result<Pushed> {
         let Unacknowledged { mut pushed, cluster, segment: Some((segment, summary)) } = stored else {
             return Ok(stored.pushed);
         };
-        let (id, size) = (cluster.identity().system_id, cluster.segment_size());
-        let before = predecessor(segment, &summary);
-        let mut seams = match self.last.take() {
-            Some((last_id, last, seams)) if (last_id, Some(last)) == (id, before) => seams,
-            _ => seams_up_to(&cluster, before)?,
-        };
-        pushed.damage = seams.cross(size.start_of(segment.number), &summary).err().or(pushed.damage);
-        self.last = Some((id, segment, seams));
-
+        pushed.damage = self.walker(&cluster).check(segment, &summary)?;
+        if let Some(lsn) = summary.facts.minimal_wal() {
+            cluster.put_note(&pushed.name, &MinimalWal { lsn })?;
+            tracing::warn!(
+                "from {lsn} on, the server ran with wal_level = minimal, which no recovery can pass\n  hint: take a new backup now."
+            );
+        }
         if let Some(damage) = &pushed.damage {
             cluster.put_note(&pushed.name, damage)?;
             tracing::warn!(
@@ -52,28 +56,4 @@ impl Edges {
         }
         Ok(pushed)
     }
-}
-
-fn predecessor(segment: Segment, summary: &Summary) -> Option<Segment> {
-    Some(Segment { timeline: summary.first_timeline?, number: segment.number.checked_sub(1)? })
-}
-
-/// The state after `last`, from the summaries back to the segment in which its last record begins.
-fn seams_up_to(cluster: &Cluster, mut last: Option<Segment>) -> Result<Seams> {
-    let mut chain = Vec::new();
-    while let Some(segment) = last {
-        let summary = match cluster.summary(segment) {
-            Ok(Some(summary)) => summary,
-            Err(error) if !error.is_loss() => return Err(error.into()),
-            // Planning a restore and `verify` check every edge again, so this one is not forgotten.
-            _ => break,
-        };
-        last = predecessor(segment, &summary).filter(|_| summary.is_inside_record());
-        chain.push((segment, summary));
-    }
-    let mut seams = Seams::new(cluster.identity());
-    for (segment, summary) in chain.iter().rev() {
-        let _reported_when_archived = seams.cross(cluster.segment_size().start_of(segment.number), summary);
-    }
-    Ok(seams)
 }

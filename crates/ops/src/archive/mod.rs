@@ -12,6 +12,7 @@ mod worker;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use pgreel_base::{Progress, parallel};
 use pgreel_repo::wal::Damage;
 use pgreel_repo::{Options, Repository, SystemId};
 use serde::Serialize;
@@ -19,7 +20,6 @@ use serde::Serialize;
 pub(crate) use streamed::{FileReader, StreamArchiver};
 pub use worker::Worker;
 
-use crate::{Progress, parallel};
 use candidate::Candidate;
 use edges::Edges;
 use store::Archiver;
@@ -94,21 +94,4 @@ pub fn push(
         },
     );
     results
-}
-
-/// Archives a history file that a server sent, unless one of that name is there.
-pub(crate) fn push_history(
-    cluster: &pgreel_repo::Cluster,
-    timeline: pgreel_wal::Timeline,
-    content: &[u8],
-) -> Result<()> {
-    let name = pgreel_wal::FileName::History(timeline);
-    match cluster.prepare(name, content.len() as u64, &mut &*content)?.commit()? {
-        pgreel_repo::wal::Stored::Created(_) | pgreel_repo::wal::Stored::Identical => Ok(()),
-        pgreel_repo::wal::Stored::Unreadable(error) => Err(error.into()),
-        pgreel_repo::wal::Stored::Different => anyhow::bail!(
-            "the server's {name} differs from the archived one\n  \
-             hint: two servers have each begun a timeline {timeline}. Was a restored copy started with archiving on?"
-        ),
-    }
 }

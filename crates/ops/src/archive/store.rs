@@ -7,12 +7,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::{lock, refused};
 use pgreel_repo::wal::{Damage, Stored, Summary};
 use pgreel_repo::{Cluster, Identity, Repository};
 use pgreel_wal::{FileName, Lsn, Segment};
 
 use super::{Candidate, Outcome, PushOptions, Pushed};
-use crate::{choose_cluster, datadir, lock};
+use crate::{choose_cluster, datadir};
 
 /// A file that is durable, but whose edge has not been checked.
 pub(super) struct Unacknowledged {
@@ -124,15 +125,15 @@ impl Archiver {
         {
             return Ok(());
         }
-        let stored = match datadir::if_there(std::fs::read(
+        let stored = match pgreel_base::if_there(std::fs::read(
             file.folder().join(FileName::History(timeline).to_string()),
         ))? {
-            Some(content) => cluster.history(timeline).map_err(Into::into).and_then(|known| {
-                known.map_or_else(|| super::push_history(cluster, timeline, &content), |_| Ok(()))
+            Some(content) => cluster.history(timeline).and_then(|known| {
+                known.map_or_else(|| cluster.store_history(timeline, &content), |_| Ok(()))
             }),
             None => Ok(()),
         };
-        stored.inspect_err(|_| self.with_history.store(0, Relaxed))
+        Ok(stored.inspect_err(|_| self.with_history.store(0, Relaxed))?)
     }
 
     pub(super) fn store_in(&self, cluster: Cluster, file: &impl Source) -> Result<Unacknowledged> {
@@ -160,9 +161,10 @@ impl Archiver {
             Stored::Created(bytes) => (Outcome::Stored, bytes),
             Stored::Identical => (Outcome::AlreadyStored, 0),
             Stored::Unreadable(error) if !self.options.repair => {
-                let fact = error.to_string().lines().next().unwrap_or_default().to_owned();
                 bail!(
-                    "{name} is already archived, but that copy cannot be read back\n  {fact}\n  hint: `pgreel wal push --repair` puts this file in its place."
+                    refused!("{name} is already archived, but that copy cannot be read back")
+                        .with_detail(error.message())
+                        .with_hint("`pgreel wal push --repair` puts this file in its place.")
                 )
             }
             Stored::Different
@@ -195,8 +197,8 @@ impl Archiver {
         else {
             ensure!(
                 self.options.cluster.is_some() || self.repository.clusters()?.len() == 1,
-                "{} does not say which cluster it belongs to\n  hint: push it together with a segment, or give --cluster.",
-                file.name
+                refused!("{} does not say which cluster it belongs to", file.name)
+                    .with_hint("push it together with a segment, or give --cluster.")
             );
             return choose_cluster(&self.repository, self.options.cluster);
         };
@@ -249,15 +251,11 @@ fn conflict(
     segment: Option<Segment>,
     is_damaged: bool,
 ) -> anyhow::Error {
-    let place = match (first_difference(cluster, file), segment) {
-        (Ok(offset), Some(segment)) => {
-            format!(
-                "\n  The two copies first differ at {}.",
-                Lsn(cluster.segment_size().start_of(segment.number).0 + offset)
-            )
-        }
-        _ => String::new(),
-    };
+    let mut error = refused!("{} is already archived with different content", file.name());
+    if let (Ok(offset), Some(segment)) = (first_difference(cluster, file), segment) {
+        let lsn = Lsn(cluster.segment_size().start_of(segment.number).0 + offset);
+        error = error.with_detail(format!("The two copies first differ at {lsn}."));
+    }
     let hint = match is_marked(cluster, segment) {
         Ok(true) => {
             "the archived copy was damaged when it came. `pgreel wal push --repair` puts a sound one in its place."
@@ -267,7 +265,7 @@ fn conflict(
         }
         _ => "two servers may be archiving as the same primary. Was one cloned with archive_mode on?",
     };
-    anyhow::anyhow!("{} is already archived with different content{place}\n  hint: {hint}", file.name())
+    error.with_hint(hint).into()
 }
 
 fn first_difference(cluster: &Cluster, file: &impl Source) -> Result<u64> {

@@ -72,7 +72,7 @@ impl<F: Borrow<StoredFile>> FileReader<F> {
     }
 
     /// The next bytes, at most `limit` of them, and none only at the end.
-    fn next(&mut self, limit: usize) -> pgreel_repo::Result<&[u8]> {
+    fn next(&mut self, limit: usize) -> pgreel_base::Result<&[u8]> {
         let file = self.file.borrow();
         if self.position == self.frame.len() && self.next_frame < file.frames() {
             self.position = 0;
@@ -85,7 +85,7 @@ impl<F: Borrow<StoredFile>> FileReader<F> {
     }
 
     /// Reads as much as `other` holds, and gives the index of the first byte that differs from it.
-    pub(crate) fn compare(&mut self, other: &[u8]) -> pgreel_repo::Result<Option<usize>> {
+    pub(crate) fn compare(&mut self, other: &[u8]) -> pgreel_base::Result<Option<usize>> {
         let mut done = 0;
         while done < other.len() {
             let ours = self.next(other.len() - done)?;

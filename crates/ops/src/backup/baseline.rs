@@ -3,32 +3,31 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use pgreel_repo::Cluster;
-use pgreel_repo::backup::{Address, BackupId, Extent, ExtentHash, FileMap, Manifest, Node, Packs};
+use pgreel_repo::backup::{Address, BackupId, FileMap, Manifest, Node, Packs, Page, PageHash};
+use pgreel_repo::{Cluster, notes};
 
-use crate::inventory::Backups;
-use crate::notes;
+use pgreel_history::Backups;
 
 pub(super) struct Baseline {
     cluster: Cluster,
     packs: Packs,
     parent: Option<Manifest>,
     draft: HashMap<Vec<u8>, Node>,
-    /// A full backup takes up a draft's extents only from packs written after this time, which no backup shares.
+    /// A full backup takes up a draft's pages only from packs written after this time, which no backup shares.
     draft_after: Option<jiff::Timestamp>,
 }
 
 /// The earlier versions of one file.
 #[derive(Default)]
 pub(super) struct Known {
-    versions: Vec<Vec<Option<Extent>>>,
+    versions: Vec<Vec<Option<Page>>>,
     /// The parent's map, which has just been read back.
     pub map: Option<FileMap>,
 }
 
 impl Baseline {
     pub(super) fn load(cluster: &Cluster, full: bool) -> Result<Baseline> {
-        let newest = Backups::read(cluster)?.sound.pop();
+        let newest = Backups::read(cluster)?.readable.pop();
         let parent = newest
             .as_ref()
             .filter(|_| !full)
@@ -59,16 +58,16 @@ impl Baseline {
             self.parent.as_ref().and_then(|manifest| manifest.entry(path)).map(|entry| &entry.node);
         for (node, is_draft) in [(of_parent, false), (self.draft.get(path), true)] {
             let Some(Node::File { size, map }) = node else { continue };
-            let Some(extents) = unless_lost(self.cluster.load_map(map, *size))? else { continue };
-            // A draft may name packs that were never written, or that lost its extents when they were rewritten. And a
+            let Some(pages) = unless_lost(self.cluster.load_map(map, *size))? else { continue };
+            // A draft may name packs that were never written, or that lost its pages when they were rewritten. And a
             // pack that has gone missing must not be missing from this backup too.
-            let usable = |extent: &Extent| {
+            let usable = |page: &Page| {
                 let intact = |pack: &pgreel_repo::backup::ListedPack| {
                     pack.generation == 0 && Some(pack.modified) > self.draft_after
                 };
-                self.packs.get(extent.address.pack).is_some_and(|pack| !is_draft || intact(pack))
+                self.packs.get(page.address.pack).is_some_and(|pack| !is_draft || intact(pack))
             };
-            known.versions.push(extents.into_iter().map(|extent| Some(extent).filter(usable)).collect());
+            known.versions.push(pages.into_iter().map(|page| Some(page).filter(usable)).collect());
             if !is_draft {
                 known.map = Some(map.clone());
             }
@@ -78,15 +77,15 @@ impl Baseline {
 }
 
 impl Known {
-    /// Where this extent of the file is stored, if it had the same content before.
-    pub(super) fn find(&self, number: usize, hash: &ExtentHash) -> Option<Address> {
-        let mut earlier = self.versions.iter().filter_map(|extents| *extents.get(number)?);
-        earlier.find(|extent| extent.hash == *hash).map(|extent| extent.address)
+    /// Where this page of the file is stored, if it had the same content before.
+    pub(super) fn find(&self, number: usize, hash: &PageHash) -> Option<Address> {
+        let mut earlier = self.versions.iter().filter_map(|pages| *pages.get(number)?);
+        earlier.find(|page| page.hash == *hash).map(|page| page.address)
     }
 }
 
 /// Damage to an earlier backup only means that this one stores more.
-fn unless_lost<T>(result: pgreel_repo::Result<T>) -> Result<Option<T>> {
+fn unless_lost<T>(result: pgreel_base::Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is_loss() => {
             tracing::warn!("{error}");

@@ -3,16 +3,17 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_repo::Identity;
 use pgreel_repo::backup::BackupInfo;
 use pgreel_wal::{FileName, Lsn, Timeline};
 
+use super::Run;
 use super::tree::Tree;
-use super::{End, Run};
-use crate::archive::push_history;
 use crate::datadir;
+use pgreel_history::BackupEnd;
 
 pub(super) fn backup<'a>(
     server: &ConnInfo,
@@ -32,7 +33,7 @@ pub(super) fn backup<'a>(
     let run = begin(datadir::identity_of(&before))?;
 
     if session.parameter("in_hot_standby") != Some("on")
-        && crate::setup::setting(&mut session, "archive_mode")? == "off"
+        && crate::session::setting(&mut session, "archive_mode")? == "off"
     {
         let flushed = session.query_value("select pg_current_wal_flush_lsn()", &[])?;
         run.ensure_streamed(
@@ -67,24 +68,29 @@ pub(super) fn backup<'a>(
         })?;
 
     let history = |timeline| {
-        datadir::if_there(std::fs::read(directory.join(format!("pg_wal/{}", FileName::History(timeline)))))
+        pgreel_base::if_there(std::fs::read(
+            directory.join(format!("pg_wal/{}", FileName::History(timeline))),
+        ))
     };
     let push = |timeline| {
-        history(timeline)?.map_or(Ok(()), |content| push_history(&run.cluster, timeline, &content))
+        anyhow::Ok(
+            history(timeline)?.map_or(Ok(()), |content| run.cluster.store_history(timeline, &content))?,
+        )
     };
     if end.1 > Timeline(1) {
         run.await_wal(end.0, end.1)?;
         push(end.1)?;
-        super::wal::unarchived_ancestors(&run.cluster, end.1)?.into_iter().try_for_each(push)?;
+        pgreel_history::unarchived_ancestors(&run.cluster, end.1)?.into_iter().try_for_each(push)?;
     }
-    run.finish(&label, End::Reported(end.0, end.1), taken)
+    run.finish(&label, BackupEnd::Reported(end.0, end.1), taken)
 }
 
 /// A standby or an old copy on the same host has the same system identifier, and its files would not fit the WAL.
 fn ensure_same_server(session: &mut Connection, directory: &Path) -> Result<()> {
     let sql = "select system_identifier, floor(extract(epoch from pg_postmaster_start_time()))::bigint, \
                current_setting('port'), checkpoint_lsn from pg_control_system(), pg_control_checkpoint()";
-    let lock_file = datadir::if_there(std::fs::read(directory.join("postmaster.pid")))?.unwrap_or_default();
+    let lock_file =
+        pgreel_base::if_there(std::fs::read(directory.join("postmaster.pid")))?.unwrap_or_default();
     let lock_file = String::from_utf8_lossy(&lock_file);
     let lines: Vec<&str> = lock_file.lines().map(str::trim).collect();
     let mut same = false;
@@ -111,8 +117,8 @@ fn ensure_same_server(session: &mut Connection, directory: &Path) -> Result<()> 
     }
     ensure!(
         same,
-        "{} is not the data directory of the server that was connected to\n  hint: `show data_directory` names that.",
-        directory.display()
+        refused!("{} is not the data directory of the server that was connected to", directory.display())
+            .with_hint("`show data_directory` names that.")
     );
     Ok(())
 }

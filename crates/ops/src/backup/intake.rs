@@ -1,4 +1,4 @@
-//! The pipeline behind every source. Readers cut files into pieces; workers hash each extent, and put those that the
+//! The pipeline behind every source. Readers cut files into pieces; workers hash each page, and put those that the
 //! baseline lacks into their own pack.
 
 use std::io::Read;
@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender, bounded};
+use pgreel_base::{aligned, lock};
 use pgreel_datadir::{Layout, RelationPath, page};
-use pgreel_repo::aligned;
-use pgreel_repo::backup::{EXTENT_SIZE, Entry, Extent, Node, PackWriter};
+use pgreel_repo::backup::{Entry, Node, PAGE_SIZE, PackWriter, Page};
 use pgreel_wal::Lsn;
 
 use super::Run;
 use super::baseline::Known;
-use crate::lock;
 
 const PIECE_SIZE: usize = 2 << 20;
 /// A cluster with more bad pages than this has a problem that no list would help with.
@@ -47,14 +46,14 @@ struct OpenFile {
 
 #[derive(Default)]
 struct Content {
-    extents: Vec<Extent>,
+    pages: Vec<Page>,
     /// Known once the reader has come to the end.
     size: Option<u64>,
 }
 
 struct Piece {
     file: Arc<OpenFile>,
-    first_extent: usize,
+    first_page: usize,
     bytes: Vec<u8>,
     len: usize,
 }
@@ -124,17 +123,17 @@ impl Intake<'_> {
         let shared = self.shared;
         let (relation, known) = (shared.relation(path), shared.run.baseline.known(path)?);
         let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
-        for first_extent in (0..).step_by(PIECE_SIZE / EXTENT_SIZE) {
+        for first_page in (0..).step_by(PIECE_SIZE / PAGE_SIZE) {
             let mut bytes = lock(&shared.spare).pop().unwrap_or_default();
             let len = fill(&mut content, aligned(&mut bytes, PIECE_SIZE))
                 .with_context(|| format!("cannot read {}", String::from_utf8_lossy(path)))?;
             shared.pace(len as u64);
-            let piece = Piece { file: file.clone(), first_extent, bytes, len };
+            let piece = Piece { file: file.clone(), first_page, bytes, len };
             if shared.failed.load(Relaxed) || self.pieces.send(piece).is_err() {
                 bail!("storing the backup failed");
             }
             if len < PIECE_SIZE {
-                lock(&file.content).size = Some((first_extent * EXTENT_SIZE + len) as u64);
+                lock(&file.content).size = Some((first_page * PAGE_SIZE + len) as u64);
                 break;
             }
         }
@@ -176,17 +175,17 @@ impl Shared<'_> {
 
     fn work(&self, queued: &Receiver<Piece>) -> Result<()> {
         let mut packs = self.run.cluster.pack_writer();
-        for Piece { file, first_extent, mut bytes, len } in queued {
-            let extents = (first_extent..).zip(aligned(&mut bytes, len).chunks(EXTENT_SIZE));
-            let extents: Vec<Extent> = extents
-                .map(|(number, content)| self.extent(&mut packs, &file, number, content))
+        for Piece { file, first_page, mut bytes, len } in queued {
+            let pages = (first_page..).zip(aligned(&mut bytes, len).chunks(PAGE_SIZE));
+            let pages: Vec<Page> = pages
+                .map(|(number, content)| self.page(&mut packs, &file, number, content))
                 .collect::<Result<_>>()?;
             lock(&self.spare).push(bytes);
             self.run.progress.advance(len as u64);
             {
-                let (all, end) = (&mut lock(&file.content).extents, first_extent + extents.len());
-                all.resize(end.max(all.len()), Extent::default());
-                all[first_extent..end].copy_from_slice(&extents);
+                let (all, end) = (&mut lock(&file.content).pages, first_page + pages.len());
+                all.resize(end.max(all.len()), Page::default());
+                all[first_page..end].copy_from_slice(&pages);
             }
             self.release(file)?;
         }
@@ -195,13 +194,7 @@ impl Shared<'_> {
         Ok(())
     }
 
-    fn extent(
-        &self,
-        packs: &mut PackWriter,
-        file: &OpenFile,
-        number: usize,
-        content: &[u8],
-    ) -> Result<Extent> {
+    fn page(&self, packs: &mut PackWriter, file: &OpenFile, number: usize, content: &[u8]) -> Result<Page> {
         if let (Some(start), Some(relation), Ok(content)) =
             (self.checksums_before, file.relation, content.try_into())
         {
@@ -218,21 +211,21 @@ impl Shared<'_> {
                 }
             }
         }
-        let hash = self.run.cluster.hash_extent(content);
+        let hash = self.run.cluster.hash_page(content);
         let address = match file.known.find(number, &hash) {
             Some(address) => address,
             None => packs.add(content, file.relation.is_some())?,
         };
-        Ok(Extent { hash, address })
+        Ok(Page { hash, address })
     }
 
     /// Whoever lets go of a file last enters it in the list.
     fn release(&self, file: Arc<OpenFile>) -> Result<()> {
         let Some(file) = Arc::into_inner(file) else { return Ok(()) };
-        let Content { extents, size } = std::mem::take(&mut *lock(&file.content));
+        let Content { pages, size } = std::mem::take(&mut *lock(&file.content));
         // After a failure, a piece may have been dropped instead of stored.
         let Some(size) = size.filter(|_| !self.failed.load(Relaxed)) else { return Ok(()) };
-        let (map, stored_bytes) = self.run.cluster.store_map(&extents, file.known.map.as_ref())?;
+        let (map, stored_bytes) = self.run.cluster.store_map(&pages, file.known.map.as_ref())?;
         {
             let mut taken = lock(&self.taken);
             taken.entries.push(Entry { path: file.path, node: Node::File { size, map } });

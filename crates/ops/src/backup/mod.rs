@@ -5,24 +5,25 @@ mod baseline;
 mod direct;
 mod intake;
 mod stream;
+mod torn;
 mod tree;
-mod wal;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use pgreel_base::{Progress, refused};
 use pgreel_client::ConnInfo;
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest};
 use pgreel_repo::{Cluster, Identity, Lease, Repository, SystemId, Work};
 use pgreel_wal::{Lsn, Segment, Timeline};
 
-use crate::{Progress, datadir};
+use crate::datadir;
 use baseline::Baseline;
 use intake::{Intake, Taken};
-pub(crate) use wal::confirm_wal;
+use pgreel_history::{BackupEnd, BackupWal};
 
 /// A receiver that is not synchronous writes about once a second.
 const RECEIVER_PATIENCE: Duration = Duration::from_secs(3);
@@ -73,16 +74,6 @@ struct Run<'a> {
     begun: Instant,
 }
 
-/// Where a backup's files become consistent.
-pub(crate) enum End {
-    /// As a running server said just now.
-    Reported(Lsn, Timeline),
-    /// As the control file of a standby's finished backup says.
-    Recorded(Lsn, Timeline),
-    /// At a record that is yet to be found.
-    InWal,
-}
-
 impl<'a> Run<'a> {
     fn begin(
         repository: &Repository,
@@ -115,11 +106,7 @@ impl<'a> Run<'a> {
         while !self.cluster.tails()?.iter().any(|tail| tail.segment.timeline == timeline)
             && self.cluster.summary(self.segment_before(flushed, timeline))?.is_none()
         {
-            ensure!(
-                Instant::now() < deadline,
-                "archive_mode is off and no receiver streams this server's WAL, without which a backup is of no use\n  \
-                 hint: run `pgreel setup` and restart the server, unless it is a restored copy whose original still runs."
-            );
+            ensure!(Instant::now() < deadline, refused!("archive_mode is off and no receiver streams this server's WAL, without which a backup is of no use").with_hint("run `pgreel setup` and restart the server, unless it is a restored copy whose original still runs."));
             std::thread::sleep(RECEIVER_PATIENCE / 50);
         }
         Ok(())
@@ -127,7 +114,11 @@ impl<'a> Run<'a> {
 
     /// A history file in the archive leads every standby onto its timeline, so none is stored before WAL of that timeline is.
     fn await_wal(&self, end: Lsn, timeline: Timeline) -> Result<()> {
-        wal::wait_for(&self.cluster, self.segment_before(end, timeline), self.options.wal_timeout)
+        Ok(pgreel_history::wait_for(
+            &self.cluster,
+            self.segment_before(end, timeline),
+            self.options.wal_timeout,
+        )?)
     }
 
     /// The segment that holds the last byte before `end`.
@@ -147,10 +138,10 @@ impl<'a> Run<'a> {
         intake::run(self, checksums_before, read)
     }
 
-    fn finish(self, label: &BackupLabel, end: End, taken: Taken) -> Result<BackupInfo> {
-        let clock = matches!(end, End::Reported(..)).then(Timestamp::now);
-        let wal = confirm_wal(&self.cluster, label, end, self.options.wal_timeout)?;
-        let corrupt = wal.without_torn_pages(taken.suspects)?;
+    fn finish(self, label: &BackupLabel, end: BackupEnd, taken: Taken) -> Result<BackupInfo> {
+        let clock = matches!(end, BackupEnd::Reported(..)).then(Timestamp::now);
+        let wal = BackupWal::confirm(&self.cluster, label, end, self.options.wal_timeout)?;
+        let corrupt = torn::without_torn_pages(&wal, taken.suspects)?;
         for (path, block) in corrupt.iter().take(20) {
             tracing::warn!("block {block} of {path} has a wrong checksum; it is stored as it is");
         }
@@ -162,7 +153,7 @@ impl<'a> Run<'a> {
             timeline: label.timeline,
             start_lsn: label.start,
             end_lsn: wal.end,
-            end_timeline: wal.route.history.timeline(),
+            end_timeline: wal.wal.timeline(),
             time: wal.latest_time.max(clock.unwrap_or(Timestamp::MIN)),
             duration_seconds: self.begun.elapsed().as_secs(),
             from_standby: label.from_standby,
@@ -193,22 +184,22 @@ fn adopt<'a>(directory: &Path, begin: impl FnOnce(Identity) -> Result<Run<'a>>) 
         )
     };
     let control = datadir::read_control(directory)?.with_context(|| not_a_backup("global/pg_control"))?;
-    let label = datadir::if_there(std::fs::read(directory.join(BackupLabel::PATH)))?;
+    let label = pgreel_base::if_there(std::fs::read(directory.join(BackupLabel::PATH)))?;
     let label = BackupLabel::parse(&label.with_context(|| not_a_backup(BackupLabel::PATH))?)?;
     ensure!(!directory.join("postmaster.pid").exists(), "a server runs or ran in {}", directory.display());
-    let map = datadir::if_there(std::fs::read(directory.join(pgreel_datadir::tablespace_map::PATH)))?;
+    let map = pgreel_base::if_there(std::fs::read(directory.join(pgreel_datadir::tablespace_map::PATH)))?;
     for tablespace in pgreel_datadir::tablespace_map::parse(&map.unwrap_or_default())? {
         let link = format!("pg_tblspc/{}", tablespace.oid);
         ensure!(directory.join(&link).is_dir(), not_a_backup(&link));
     }
     let end = || match label.from_standby {
-        true => End::Recorded(control.min_recovery_point(), control.min_recovery_timeline()),
-        false => End::InWal,
+        true => BackupEnd::Recorded(control.min_recovery_point(), control.min_recovery_timeline()),
+        false => BackupEnd::InWal,
     };
 
     let run = begin(datadir::identity_of(&control))?;
     // Before the copying, so that forgetting to push the WAL costs no time.
-    confirm_wal(&run.cluster, &label, end(), Duration::ZERO)?;
+    BackupWal::confirm(&run.cluster, &label, end(), Duration::ZERO)?;
     let tree = tree::Tree::scan(directory, control.layout())?;
     let ((), taken) =
         run.take(tree.bytes(), control.checksums_enabled().then_some(label.start), |intake| {

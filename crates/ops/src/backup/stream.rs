@@ -4,6 +4,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail};
+use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Replication};
 use pgreel_datadir::BackupLabel;
 use pgreel_repo::backup::{BackupInfo, Node};
@@ -11,8 +12,8 @@ use pgreel_repo::{Identity, SystemId};
 use pgreel_wal::{Major, Timeline};
 
 use super::intake::Intake;
-use super::{End, Run, tree};
-use crate::archive::push_history;
+use super::{Run, tree};
+use pgreel_history::BackupEnd;
 
 /// The longest target that a tar header holds.
 const LONGEST_LINK: usize = 99;
@@ -38,9 +39,11 @@ pub(super) fn backup<'a>(
         && let Some(long) = locations.find(|location| location.as_os_str().len() > LONGEST_LINK)
     {
         bail!(
-            "PostgreSQL 15 cannot send the tablespace {}, whose path has over {LONGEST_LINK} bytes\n  \
-             hint: `pgreel backup --pgdata DIR` reads the files directly.",
-            long.display()
+            refused!(
+                "PostgreSQL 15 cannot send the tablespace {}, whose path has over {LONGEST_LINK} bytes",
+                long.display()
+            )
+            .with_hint("`pgreel backup --pgdata DIR` reads the files directly.")
         );
     }
     let (start, bytes) =
@@ -68,19 +71,19 @@ pub(super) fn backup<'a>(
 
     // Archiving may have begun after a promotion, and recovery cannot do without these.
     let history = |session: &mut Replication, timeline| {
-        anyhow::Ok(push_history(&run.cluster, timeline, &session.timeline_history(timeline)?)?)
+        anyhow::Ok(run.cluster.store_history(timeline, &session.timeline_history(timeline)?)?)
     };
     if end.timeline > Timeline(1) {
         run.await_wal(end.lsn, end.timeline)?;
         history(&mut session, end.timeline)?;
-        for ancestor in super::wal::unarchived_ancestors(&run.cluster, end.timeline)? {
+        for ancestor in pgreel_history::unarchived_ancestors(&run.cluster, end.timeline)? {
             if let Err(error) = history(&mut session, ancestor) {
                 tracing::debug!("no history of timeline {ancestor}: {error}");
             }
         }
     }
     drop(session);
-    run.finish(&label, End::Reported(end.lsn, end.timeline), taken)
+    run.finish(&label, BackupEnd::Reported(end.lsn, end.timeline), taken)
 }
 
 /// Takes in the members of a tar archive, and returns the backup's label if it is one of them.

@@ -7,13 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use pgreel_base::parallel;
 use pgreel_datadir::{Layout, RelationPath};
 use pgreel_repo::backup::Node;
 use pgreel_wal::{Fork, RelFile};
 
 use super::intake::Intake;
-use crate::datadir::if_there;
-use crate::parallel;
+use pgreel_base::if_there;
 
 /// Folders whose content a server makes anew, or must not inherit.
 const EMPTIED: [&str; 8] = [

@@ -1,6 +1,7 @@
 //! What a drill asks of the recovered server.
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection};
 
 use super::Request;
@@ -19,11 +20,9 @@ pub(super) fn run(programs: &Programs, server: &Server, request: &Request, jobs:
     let session = [request.user.as_str(), "postgres"]
         .iter()
         .find_map(|user| ["postgres", "template1"].iter().find_map(|database| connect(user, database).ok()));
-    let mut session = session.with_context(|| {
-        format!(
-            "cannot log in to the copy as {} or postgres\n  hint: set PGUSER to a role of this cluster.",
-            request.user
-        )
+    let mut session = session.ok_or_else(|| {
+        refused!("cannot log in to the copy as {} or postgres", request.user)
+            .with_hint("set PGUSER to a role of this cluster.")
     })?;
     let superuser = session.query_value(
         "select rolname from pg_roles where rolsuper and rolcanlogin order by oid limit 1",

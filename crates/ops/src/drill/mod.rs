@@ -10,14 +10,16 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use pgreel_base::{Progress, refused};
+use pgreel_history::{ClusterHistory, Goal, Plan, Target};
 use pgreel_repo::backup::BackupId;
 use pgreel_repo::{Cluster, Work};
 use pgreel_wal::Lsn;
 use serde::Serialize;
 
-use crate::notes::{self, Confirmation, Drill};
-use crate::restore::{self, Base, Plan, Replay, Target};
-use crate::{Inventory, Progress};
+use crate::restore::{self, Replay};
+use pgreel_repo::notes::{self, Confirmation, Drill};
+use pgreel_snapshot::Snapshot;
 use server::{Programs, Server};
 
 pub struct Request {
@@ -46,7 +48,6 @@ pub struct Report {
     pub recovery_seconds: f64,
     /// Absent without `compare`, or if nothing is replayed natively.
     pub comparison: Option<Comparison>,
-    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -63,7 +64,7 @@ struct Run<'a> {
     cluster: &'a Cluster,
     request: &'a Request,
     programs: Programs,
-    inventory: Inventory,
+    history: ClusterHistory,
     scratch: &'a Path,
     progress: &'a dyn Progress,
     cancelled: &'a AtomicBool,
@@ -78,7 +79,8 @@ pub fn drill(
 ) -> Result<Report> {
     ensure!(
         !rustix::process::geteuid().is_root(),
-        "PostgreSQL does not run as root\n  hint: run the drill as its user, as in `sudo -u postgres pgreel drill`."
+        refused!("PostgreSQL does not run as root")
+            .with_hint("run the drill as its user, as in `sudo -u postgres pgreel drill`.")
     );
     let programs = Programs::find(cluster.identity().major, request.bindir.as_deref())?;
     let scratch =
@@ -90,9 +92,10 @@ pub fn drill(
 
     let mut note =
         Drill { time: Timestamp::now(), backup: None, success: false, seconds: 0.0, compared: false };
-    let result = Inventory::take(cluster).and_then(|inventory| {
-        let run = Run { cluster, request, programs, inventory, scratch: scratch.path(), progress, cancelled };
-        let plan = run.plan(&restore::Request { backup: request.backup.clone(), ..run.restoring() })?;
+    let result = ClusterHistory::take(cluster).map_err(anyhow::Error::from).and_then(|history| {
+        let run = Run { cluster, request, programs, history, scratch: scratch.path(), progress, cancelled };
+        let plan = run.plan(&Goal { backup: request.backup.clone(), ..Goal::default() })?;
+        plan.warn(&run.history)?;
         note.backup = Some(plan.backup.id.clone());
         run.all(&plan)
     });
@@ -109,34 +112,25 @@ pub fn drill(
 }
 
 impl Run<'_> {
-    fn restoring(&self) -> restore::Request {
-        restore::Request {
-            memory: self.request.memory,
-            program: self.request.program.clone(),
-            ..restore::Request::default()
-        }
-    }
-
-    fn plan(&self, request: &restore::Request) -> Result<Plan> {
-        Plan::make(self.cluster, &self.inventory, request)
+    fn plan(&self, goal: &Goal) -> Result<Plan> {
+        Ok(Plan::make(&self.history, goal)?)
     }
 
     fn all(&self, plan: &Plan) -> Result<Report> {
-        let mut warnings = plan.warnings.clone();
-        let comparison = if self.request.compare { self.compare(plan, &mut warnings)? } else { None };
+        let comparison = if self.request.compare { self.compare(plan)? } else { None };
 
         // PostgreSQL would create a tablespace at the original's path, so it must not get as far as one.
-        let mut request = restore::Request { backup: Some(plan.backup.id.clone()), ..self.restoring() };
+        let mut goal = Goal { backup: Some(plan.backup.id.clone()), ..Goal::default() };
         let handover = plan.survey.handover().map_or(plan.backup.start_lsn, |checkpoint| checkpoint.redo);
         if let Some((lsn, path)) = plan.survey.tablespaces.iter().find(|(lsn, _)| *lsn >= handover) {
-            warnings.push(format!(
+            tracing::warn!(
                 "the drill stops at {lsn}, where the tablespace {} is created after the last checkpoint",
                 path.display()
-            ));
-            (request.target, request.exclusive) = (Target::Lsn(*lsn), true);
+            );
+            (goal.target, goal.exclusive) = (Target::Lsn(*lsn), true);
         }
         let begun = Instant::now();
-        let (server, restored) = self.recover("copy", request)?;
+        let (server, restored) = self.recover("copy", goal, Replay::Native)?;
         let recovery_seconds = begun.elapsed().as_secs_f64();
         tracing::info!("recovered in {recovery_seconds:.1} s; checking the copy");
         checks::run(&self.programs, &server, self.request, self.cluster.repository().jobs())?;
@@ -153,26 +147,31 @@ impl Run<'_> {
             stop_lsn: restored.stop_lsn,
             recovery_seconds,
             comparison,
-            warnings,
         })
     }
 
     /// Restores into `name/data`, with the tablespaces beside it, and starts a server there.
-    fn recover(&self, name: &str, mut request: restore::Request) -> Result<(Server, restore::Report)> {
-        let (plan, home) = (self.plan(&request)?, self.scratch.join(name));
-        let base = Base::open(self.cluster, &plan.backup.id)?;
+    fn recover(&self, name: &str, goal: Goal, replay: Replay) -> Result<(Server, restore::Report)> {
+        let (plan, home) = (self.plan(&goal)?, self.scratch.join(name));
+        let base = Snapshot::open(self.cluster, &plan.backup.id)?;
         let places = (0..).map(|index| home.join(format!("tablespace{index}")));
-        (request.directory, request.tablespace_map) =
-            (home.join("data"), plan.tablespaces(&base).into_iter().zip(places).collect());
-        let report = restore::carry_out(&self.inventory, &plan, &base, &request, self.progress)?;
-        Ok((Server::recover(&self.programs, &request.directory, self.cancelled)?, report))
+        let placement = restore::Placement {
+            directory: home.join("data"),
+            tablespace_map: restore::tablespaces(&plan, &base).into_iter().zip(places).collect(),
+            delta: false,
+        };
+        let resources =
+            restore::Resources { replay, memory: self.request.memory, program: self.request.program.clone() };
+        let request = restore::Request { goal, placement, resources, ..restore::Request::default() };
+        let report = restore::carry_out(&self.history, &plan, &base, &request, self.progress)?;
+        Ok((Server::recover(&self.programs, &request.placement.directory, self.cancelled)?, report))
     }
 
     /// Recovers twice to the first point at which native replay's work can be used, and compares the files. Going
     /// further would let later page images cover a mistake.
-    fn compare(&self, plan: &Plan, warnings: &mut Vec<String>) -> Result<Option<Comparison>> {
+    fn compare(&self, plan: &Plan) -> Result<Option<Comparison>> {
         let (backup, survey) = (&plan.backup, &plan.survey);
-        let (against, lsn) = if notes::is_trusted(backup, &self.inventory.confirmed) {
+        let (against, lsn) = if notes::is_trusted(backup, &self.history.inventory.confirmed) {
             let mut checkpoints =
                 survey.checkpoints.iter().rev().filter(|checkpoint| Some(**checkpoint) <= survey.handover());
             match checkpoints
@@ -180,14 +179,14 @@ impl Run<'_> {
             {
                 Some(checkpoint) => (&backup.id, checkpoint.end),
                 None => {
-                    warnings.push(
-                        "nothing was compared: no WAL after this backup can be replayed both ways".into(),
+                    tracing::warn!(
+                        "nothing was compared: no WAL after this backup can be replayed both ways"
                     );
                     return Ok(None);
                 }
             }
         } else {
-            let anchor = self.inventory.anchor_of(backup);
+            let anchor = self.history.inventory.anchor_of(backup);
             (
                 &anchor.context("this synthetic backup has no real or confirmed ancestor left")?.id,
                 backup.end_lsn,
@@ -195,43 +194,28 @@ impl Run<'_> {
         };
 
         let target = if lsn < survey.reached { Target::Lsn(lsn) } else { Target::Latest };
-        let side = |backup: &BackupId, replay| restore::Request {
+        let side = |backup: &BackupId| Goal {
             backup: Some(backup.clone()),
-            timeline: Some(plan.route.history.timeline()),
+            timeline: Some(plan.wal.history.timeline()),
             exclusive: target != Target::Latest,
             target: target.clone(),
-            replay,
-            ..self.restoring()
+            ..Goal::default()
         };
-        let stock = side(against, Replay::Postgres);
+        let stock = side(against);
         if let Some((at, path)) = self.plan(&stock)?.survey.tablespaces.first() {
-            bail!(
-                "backup {} cannot be confirmed: PostgreSQL's replay would create the tablespace {} at its original path, at {at}\n  \
-                 hint: `pgreel backup` takes a real backup, from which later merges can be confirmed.",
-                backup.id,
-                path.display()
-            );
+            bail!(refused!("backup {} cannot be confirmed: PostgreSQL's replay would create the tablespace {} at its original path, at {at}", backup.id, path.display()).with_hint("`pgreel backup` takes a real backup, from which later merges can be confirmed."));
         }
-        let (server, native) = self.recover("native", side(&backup.id, Replay::Native))?;
+        let (server, native) = self.recover("native", side(&backup.id), Replay::Native)?;
         server.stop()?;
-        ensure!(
-            *against != backup.id || native.native_wal_bytes > 0,
-            "native replay failed:\n  {}",
-            native.warnings.join("\n  ")
-        );
-        self.recover("postgres", stock)?.0.stop()?;
+        ensure!(*against != backup.id || native.native_wal_bytes > 0, refused!("native replay failed"));
+        self.recover("postgres", stock, Replay::Postgres)?.0.stop()?;
 
         let [ours, theirs] = ["native", "postgres"].map(|name| self.scratch.join(name));
         let outcome = pgreel_redo::compare(&ours.join("data"), &theirs.join("data"), self.programs.minor)?;
         if outcome.different > 0 {
             let listed: String =
                 outcome.differences.iter().take(10).map(|difference| format!("\n  {difference}")).collect();
-            bail!(
-                "backup {} with native replay differs from backup {against} with PostgreSQL's, in {} places at {lsn}{listed}\n  \
-                 hint: restore with --replay postgres, take a real backup, and please report this.",
-                backup.id,
-                outcome.different
-            );
+            bail!(refused!("backup {} with native replay differs from backup {against} with PostgreSQL's, in {} places at {lsn}{listed}", backup.id, outcome.different).with_hint("restore with --replay postgres, take a real backup, and please report this."));
         }
         [ours, theirs].iter().try_for_each(std::fs::remove_dir_all)?;
         Ok(Some(Comparison { against: against.clone(), lsn, pages: outcome.pages, confirmed: false }))

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
 use pgreel_wal::Major;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -61,7 +62,10 @@ impl Programs {
                 .then(|| Programs { directory, minor: numbers.next().unwrap_or(0) })
         };
         let found = candidates.into_iter().find_map(probe);
-        found.with_context(|| format!("cannot find the server of PostgreSQL {major}\n  hint: --bindir names the directory that holds `postgres`."))
+        Ok(found.ok_or_else(|| {
+            refused!("cannot find the server of PostgreSQL {major}")
+                .with_hint("--bindir names the directory that holds `postgres`.")
+        })?)
     }
 
     pub(super) fn command(&self, program: &str) -> Command {

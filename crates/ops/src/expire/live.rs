@@ -1,13 +1,12 @@
-//! The extents and maps that kept backups use, at a bit per extent.
+//! The pages and maps that kept backups use, at a bit per page.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow};
+use pgreel_base::{Error, lock, parallel, refused};
+use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, Entry, FileMap, ListedPack, MapId, Node, PackId, Slots};
-use pgreel_repo::{Cluster, Error};
-
-use crate::{lock, parallel};
 
 pub(super) struct Live<'a> {
     cluster: &'a Cluster,
@@ -51,9 +50,11 @@ impl<'a> Live<'a> {
         let added = self.cluster.manifest(id).and_then(|manifest| self.add(&manifest.entries, false));
         added.map_err(|error| match error.is_loss() {
             true => anyhow!(
-                "nothing is removed, since there is no telling what backup {id} uses\n  {}\n  \
-                 hint: take new backups. A damaged one is expired once it is not among those to keep.",
-                error.to_string().lines().next().unwrap_or_default()
+                refused!("nothing is removed, since there is no telling what backup {id} uses")
+                    .with_detail(error.message())
+                    .with_hint(
+                        "take new backups. A damaged one is expired once it is not among those to keep."
+                    )
             ),
             false => error.into(),
         })
@@ -85,12 +86,12 @@ impl<'a> Live<'a> {
         }
         let mut whole = true;
         for run in self.cluster.load_map(map, size)?.chunk_by(|a, b| a.address.pack == b.address.pack) {
-            // A backup takes up a draft's extents only from packs that were never rewritten.
+            // A backup takes up a draft's pages only from packs that were never rewritten.
             let usable = |pack: &&Pack| !is_draft || pack.generations.iter().all(|it| it.generation == 0);
             match self.packs.get(&run[0].address.pack).filter(usable) {
                 Some(pack) => {
                     let mut slots = lock(&pack.slots);
-                    run.iter().for_each(|extent| slots.insert(extent.address.slot));
+                    run.iter().for_each(|page| slots.insert(page.address.slot));
                     whole &= !pack.is_damaged;
                 }
                 None => whole = false,

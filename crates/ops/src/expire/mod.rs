@@ -15,14 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
+use pgreel_base::{Progress, parallel, refused};
 use pgreel_repo::backup::BackupId;
-use pgreel_repo::{Cluster, Held, Kind, Lease, Note, SystemId, Work};
+use pgreel_repo::{Cluster, Lease, Note, ObjectEntry, ObjectKind, SystemId, Work};
 use serde::Serialize;
 
-use crate::coverage::Coverage;
-use crate::notes::{self, Confirmation, DamagedPack, Pin};
-use crate::{Progress, holdings, parallel};
 use live::Live;
+use pgreel_history::ClusterHistory;
+use pgreel_repo::notes::{self, Confirmation, DamagedPack, Pin};
 pub use pin::{pin, unpin};
 use policy::Choice;
 pub use policy::Reason;
@@ -75,7 +75,8 @@ struct Remover<'a> {
 pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> Result<Report> {
     ensure!(
         options.keep.is_some() || options.window.is_some(),
-        "nothing says what to keep\n  hint: give --keep N or --window DURATION, or put keep or window into the settings file."
+        refused!("nothing says what to keep")
+            .with_hint("give --keep N or --window DURATION, or put keep or window into the settings file.")
     );
     let remover =
         Remover { cluster, lease: (!options.dry_run).then(|| cluster.lease(Work::Expire)).transpose()? };
@@ -95,31 +96,33 @@ pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> R
         return Ok(report);
     }
 
-    // Objects first: the coverage then knows the timeline of each, and what is archived meanwhile is not touched.
-    let (now, objects) = (Timestamp::now(), holdings::list(cluster)?);
-    let coverage = Coverage::take(cluster)?;
-    let (choice, mut live) = choose(&coverage, &objects, options, now)?;
-    let is_fresh = |draft: &Held| now.duration_since(draft.modified) < DRAFT_LIFETIME;
-    let keeps_draft =
-        objects.iter().any(|held| held.kind == Kind::Draft && is_fresh(held)) && live.add_draft()?;
-    let kept_wal = wal::KeptWal::of(&coverage, &choice, &objects);
+    // Objects first: the history then knows the timeline of each, and what is archived meanwhile is not touched.
+    let (now, objects) = (Timestamp::now(), cluster.objects()?);
+    let history = ClusterHistory::take(cluster)?;
+    let (choice, mut live) = choose(&history, &objects, options, now)?;
+    let is_fresh = |draft: &ObjectEntry| now.duration_since(draft.modified) < DRAFT_LIFETIME;
+    let keeps_draft = objects.iter().any(|object| object.kind == ObjectKind::Draft && is_fresh(object))
+        && live.add_draft()?;
+    let kept_wal = wal::KeptWal::of(&history, &choice, &objects);
 
-    let infos = coverage.inventory.backups.iter();
+    let infos = history.inventory.backups.iter();
     report.kept = infos.filter_map(|info| choice.describe(&info.id)).collect();
-    let is_expired = |held: &&Held| match &held.kind {
-        Kind::Manifest(id) => !choice.keeps(id),
-        kind => *kind == Kind::Draft && !keeps_draft,
+    let is_expired = |object: &&ObjectEntry| match &object.kind {
+        ObjectKind::Manifest(id) => !choice.keeps(id),
+        kind => *kind == ObjectKind::Draft && !keeps_draft,
     };
-    let expired: Vec<&Held> = objects.iter().filter(is_expired).collect();
-    let id_of = |held: &&Held| if let Kind::Manifest(id) = &held.kind { Some(id.clone()) } else { None };
+    let expired: Vec<&ObjectEntry> = objects.iter().filter(is_expired).collect();
+    let id_of = |object: &&ObjectEntry| {
+        if let ObjectKind::Manifest(id) = &object.kind { Some(id.clone()) } else { None }
+    };
     report.expired = expired.iter().filter_map(id_of).collect();
     // Oldest first. Ids alone do not order the backups of one second.
-    report.expired.sort_by_cached_key(|id| coverage.inventory.backups.iter().position(|info| info.id == *id));
+    report.expired.sort_by_cached_key(|id| history.inventory.backups.iter().position(|info| info.id == *id));
     report.freed_bytes += remover.remove(expired.chunks(1))?;
 
-    let is_dead = |held: &&Held| matches!(held.kind, Kind::Map(id) if !live.has_map(id));
+    let is_dead = |object: &&ObjectEntry| matches!(object.kind, ObjectKind::Map(id) if !live.has_map(id));
     report.freed_bytes += remover.remove(objects.iter().filter(is_dead).collect::<Vec<_>>().chunks(1))?;
-    kept_wal.remove_the_rest(&remover, &coverage, &objects, &mut report)?;
+    kept_wal.remove_the_rest(&remover, &history, &objects, &mut report)?;
     packs::tidy(&remover, &live, &mut report, progress)?;
 
     remover.remove_notes::<Confirmation>(|name| name.parse().is_ok_and(|id| !choice.keeps(&id)))?;
@@ -132,23 +135,23 @@ pub fn expire(cluster: &Cluster, options: Options, progress: &dyn Progress) -> R
 /// The backups to keep, and what they use. One that turns out to have lost a pack or WAL does not count, and the choice is
 /// made again.
 fn choose<'a>(
-    coverage: &'a Coverage,
-    objects: &[Held],
+    history: &'a ClusterHistory,
+    objects: &[ObjectEntry],
     options: Options,
     now: Timestamp,
 ) -> Result<(Choice<'a>, Live<'a>)> {
-    let pins = notes::backups_with::<Pin>(&coverage.cluster)?;
-    let mut broken: BTreeSet<BackupId> = coverage.broken_backups().into_keys().collect();
-    let mut probe = Probe::new(coverage, objects)?;
+    let pins = notes::backups_with::<Pin>(&history.cluster)?;
+    let mut broken: BTreeSet<BackupId> = history.broken_backups().into_keys().collect();
+    let mut probe = Probe::new(history)?;
     loop {
-        let choice = Choice::make(coverage, objects, &broken, &pins, options, now)?;
-        let (mut live, known) = (Live::new(&coverage.cluster, &probe.damaged_packs)?, broken.len());
+        let choice = Choice::make(history, objects, &broken, &pins, options, now)?;
+        let (mut live, known) = (Live::new(&history.cluster, &probe.damaged_packs)?, broken.len());
         for id in choice.ids() {
             if !live.add_backup(id)? {
                 broken.insert(id.clone());
             }
         }
-        for info in coverage.inventory.backups.iter().filter(|info| choice.keeps(&info.id)) {
+        for info in history.inventory.backups.iter().filter(|info| choice.keeps(&info.id)) {
             if !broken.contains(&info.id) && probe.finds_lost_wal(info)? {
                 broken.insert(info.id.clone());
             }
@@ -166,15 +169,15 @@ fn choose<'a>(
 
 impl Remover<'_> {
     /// Changes the repository, if this is no dry run and the lease still holds.
-    fn act<T>(&self, change: impl FnOnce() -> pgreel_repo::Result<T>) -> pgreel_repo::Result<Option<T>> {
+    fn act<T>(&self, change: impl FnOnce() -> pgreel_base::Result<T>) -> pgreel_base::Result<Option<T>> {
         self.lease.as_ref().map(|lease| lease.confirm().and_then(|()| change())).transpose()
     }
 
     /// Removes groups in parallel, and each group's objects in order. Returns their size.
-    fn remove<'a>(&self, groups: impl Iterator<Item = &'a [&'a Held]> + Send) -> Result<u64> {
-        let remove = |held: &&Held| self.act(|| self.cluster.remove(held)).map(|_| held.size);
+    fn remove<'a>(&self, groups: impl Iterator<Item = &'a [&'a ObjectEntry]> + Send) -> Result<u64> {
+        let remove = |object: &&ObjectEntry| self.act(|| self.cluster.remove(object)).map(|_| object.size);
         let sizes = parallel::map(groups, self.cluster.repository().lookups(), |group| {
-            group.iter().map(remove).sum::<pgreel_repo::Result<u64>>()
+            group.iter().map(remove).sum::<pgreel_base::Result<u64>>()
         })?;
         Ok(sizes.into_iter().sum())
     }

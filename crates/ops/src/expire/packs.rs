@@ -1,14 +1,13 @@
-//! Freeing the space of dead extents.
+//! Freeing the space of dead pages.
 
 use anyhow::Result;
-use pgreel_repo::Error;
+use pgreel_base::{Error, Progress, parallel};
 use pgreel_repo::backup::ListedPack;
 
 use super::live::{Live, Pack};
 use super::{Remover, Report};
-use crate::{Progress, parallel};
 
-/// A pack is rewritten if less of it is live. So dead extents take about as much room as live ones at most, and
+/// A pack is rewritten if less of it is live. So dead pages take about as much room as live ones at most, and
 /// rewriting frees about as much as it writes at least.
 const WORTH_KEEPING: f64 = 0.5;
 

@@ -2,10 +2,11 @@
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use pgreel_base::refused;
 use pgreel_repo::backup::BackupId;
 use pgreel_repo::{Cluster, Work};
 
-use crate::notes::{self, Pin};
+use pgreel_repo::notes::{self, Pin};
 
 /// Keeps a backup from `expire`.
 pub fn pin(cluster: &Cluster, id: &BackupId) -> Result<()> {
@@ -27,8 +28,8 @@ pub fn unpin(cluster: &Cluster, id: &BackupId) -> Result<()> {
 fn ensure_exists(cluster: &Cluster, id: &BackupId) -> Result<()> {
     ensure!(
         cluster.backup_ids()?.contains(id),
-        "cluster {} has no backup {id}\n  hint: `pgreel status` lists the backups, and --cluster names another cluster.",
-        cluster.identity().system_id
+        refused!("cluster {} has no backup {id}", cluster.identity().system_id)
+            .with_hint("`pgreel status` lists the backups, and --cluster names another cluster.")
     );
     Ok(())
 }

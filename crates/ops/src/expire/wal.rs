@@ -1,33 +1,33 @@
 //! Which WAL stays.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use pgreel_repo::{Held, Kind, Role};
+use pgreel_repo::{ObjectEntry, ObjectKind, Role};
 use pgreel_wal::{Segment, Timeline};
 
 use super::policy::Choice;
 use super::{Remover, Report};
-use crate::coverage::{Coverage, contains, merged};
-use crate::notes::{Horizon, LAST};
+use pgreel_history::ClusterHistory;
+use pgreel_repo::notes::{Horizon, LAST};
+use rangemap::RangeInclusiveSet;
 
 pub(super) struct KeptWal {
     /// A timeline that it does not name loses nothing.
     horizon: Horizon,
     /// What kept backups need, which may lie behind the horizon.
-    needed: BTreeMap<Timeline, Vec<RangeInclusive<u64>>>,
+    needed: BTreeMap<Timeline, RangeInclusiveSet<u64>>,
 }
 
 impl KeptWal {
-    pub(super) fn of(coverage: &Coverage, choice: &Choice, objects: &[Held]) -> KeptWal {
+    pub(super) fn of(history: &ClusterHistory, choice: &Choice, objects: &[ObjectEntry]) -> KeptWal {
         let mut kept = KeptWal { horizon: Horizon::default(), needed: BTreeMap::new() };
         if choice.continuous.is_empty() {
             return kept;
         }
-        let (size, ends) = (coverage.cluster.segment_size(), ends(coverage, objects));
-        for line in &coverage.lines {
-            let (route, timeline) = (&line.route, line.timeline());
+        let (size, ends) = (history.cluster.segment_size(), ends(history, objects));
+        for line in &history.timelines {
+            let (route, timeline) = (line, line.timeline());
             // A backup that leads to a timeline from one of its ancestors leads to that ancestor too, which so keeps
             // its share of the way.
             let bases = choice.continuous.iter().filter(|info| route.leads_from(info));
@@ -45,19 +45,18 @@ impl KeptWal {
             }
         }
         // Without its history, a backup's way is unknown, and may lie on any timeline.
-        let has_way = |info| coverage.lines.iter().any(|line| line.route.leads_from(info));
+        let has_way = |info| history.timelines.iter().any(|line| line.leads_from(info));
         for (_, wal) in choice.needs.iter().filter(|(info, _)| !has_way(info)) {
-            for line in &coverage.lines {
-                kept.needed.entry(line.timeline()).or_default().push(line.route.numbers(wal.clone()));
+            for line in &history.timelines {
+                kept.needed.entry(line.timeline()).or_default().insert(line.numbers(wal.clone()));
             }
         }
-        kept.needed.values_mut().for_each(|runs| *runs = merged(std::mem::take(runs)));
         kept
     }
 
     fn keeps(&self, segment: Segment) -> bool {
         !self.horizon.has_passed(segment)
-            || self.needed.get(&segment.timeline).is_some_and(|runs| contains(runs, segment.number))
+            || self.needed.get(&segment.timeline).is_some_and(|runs| runs.contains(&segment.number))
     }
 
     /// Removes every other segment, with whatever is named after it. That includes parts whose segment never came: any
@@ -65,39 +64,44 @@ impl KeptWal {
     pub(super) fn remove_the_rest(
         &self,
         remover: &Remover,
-        coverage: &Coverage,
-        objects: &[Held],
+        history: &ClusterHistory,
+        objects: &[ObjectEntry],
         report: &mut Report,
     ) -> Result<()> {
         // The horizon moves first, or the holes of a run that is cut off would look like losses.
-        let mut horizon = coverage.horizon.clone();
+        let mut horizon = history.inventory.horizon.clone();
         for (&timeline, &from) in &self.horizon.kept_from {
-            horizon.kept_from.insert(timeline, from.max(coverage.horizon.on(timeline)));
+            horizon.kept_from.insert(timeline, from.max(history.inventory.horizon.on(timeline)));
         }
-        if horizon != coverage.horizon {
+        if horizon != history.inventory.horizon {
             remover.act(|| remover.cluster.put_note(LAST, &horizon))?;
         }
 
-        let place = |held: &Held| if let Kind::Wal(at, role) = held.kind { Some((at, role)) } else { None };
-        let segment = |held: &Held| place(held).map(|(segment, _)| segment);
-        let mut dead: Vec<&Held> =
-            objects.iter().filter(|held| segment(held).is_some_and(|segment| !self.keeps(segment))).collect();
+        let place = |object: &ObjectEntry| {
+            if let ObjectKind::Wal(at, role) = object.kind { Some((at, role)) } else { None }
+        };
+        let segment = |object: &ObjectEntry| place(object).map(|(segment, _)| segment);
+        let mut dead: Vec<&ObjectEntry> = objects
+            .iter()
+            .filter(|object| segment(object).is_some_and(|segment| !self.keeps(segment)))
+            .collect();
         // A file goes before its parts.
-        dead.sort_unstable_by_key(|held| place(held));
+        dead.sort_unstable_by_key(|object| place(object));
         report.freed_bytes += remover.remove(dead.chunk_by(|a, b| segment(a) == segment(b)))?;
         report.removed_segments =
-            dead.iter().filter(|held| matches!(held.kind, Kind::Wal(_, Role::Whole))).count() as u64;
+            dead.iter().filter(|object| matches!(object.kind, ObjectKind::Wal(_, Role::Whole))).count()
+                as u64;
         Ok(())
     }
 }
 
 /// For each timeline, the number after the last segment that it has, or that a promotion shows it once had.
-fn ends(coverage: &Coverage, objects: &[Held]) -> BTreeMap<Timeline, u64> {
-    let stored = objects.iter().filter_map(|held| match held.kind {
-        Kind::Wal(segment, _) => Some((segment.timeline, segment.number + 1)),
+fn ends(history: &ClusterHistory, objects: &[ObjectEntry]) -> BTreeMap<Timeline, u64> {
+    let stored = objects.iter().filter_map(|object| match object.kind {
+        ObjectKind::Wal(segment, _) => Some((segment.timeline, segment.number + 1)),
         _ => None,
     });
-    let forks = coverage.lines.iter().flat_map(|line| {
+    let forks = history.timelines.iter().flat_map(|line| {
         let ancestors = line.shares().filter(|(timeline, _)| *timeline != line.timeline());
         ancestors.map(|(timeline, share)| (timeline, share.end))
     });

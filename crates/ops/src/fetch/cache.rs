@@ -73,7 +73,7 @@ impl Cache {
 
     fn crc_of(&self, path: &Path) -> io::Result<Crc32c> {
         let (mut file, mut buffer, mut crc) = (File::open(path)?, Vec::new(), self.seed);
-        let buffer = pgreel_repo::aligned(&mut buffer, 128 << 10);
+        let buffer = pgreel_base::aligned(&mut buffer, 128 << 10);
         loop {
             match file.read(buffer)? {
                 0 => return Ok(crc),

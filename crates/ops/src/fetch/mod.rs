@@ -6,13 +6,13 @@
 mod cache;
 mod prefetch;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use pgreel_base::{Error, refused};
 use pgreel_repo::wal::{Damage, StoredFile};
-use pgreel_repo::{Cluster, Error, Options, Repository, SystemId};
+use pgreel_repo::{Cluster, Options, Repository, SystemId};
 use pgreel_wal::{FileName, History, SegmentName};
 
 pub use prefetch::prefetch;
@@ -87,8 +87,7 @@ pub fn fetch(options: &Options, request: &Request, prefetcher: Command) -> Resul
 }
 
 fn standby_can_do_without(error: &anyhow::Error) -> bool {
-    error.is::<Hole>()
-        || matches!(error.downcast_ref(), Some(Error::Unavailable { .. } | Error::NoRepository(_)))
+    error.is::<Hole>() || error.downcast_ref().is_some_and(Error::may_pass)
 }
 
 /// A file is absent, though the archive goes on behind it.
@@ -124,11 +123,11 @@ fn fetch_directly(options: &Options, request: &Request) -> Result<Fetched> {
             && !request.has_signal("standby.signal")
             && request.until.is_none()
         {
-            bail!("{fact}\n  hint: `pgreel restore --stop-at-gap` recovers up to there.");
+            bail!(refused!("{fact}").with_hint("`pgreel restore --stop-at-gap` recovers up to there."));
         }
         tracing::warn!("{fact}");
     }
-    deliver(&file, request.destination)?;
+    datadir::deliver(&file, request.destination)?;
     Ok(Fetched::Delivered)
 }
 
@@ -139,17 +138,6 @@ fn open(cluster: &Cluster, name: FileName) -> Result<Option<(StoredFile, Option<
     let Some(file) = file? else { return Ok(None) };
     let damage = file.damage()?.or(note?);
     Ok(Some((file, damage)))
-}
-
-/// Writes a file under another name first, so that the destination never holds a part of it.
-pub(crate) fn deliver(file: &StoredFile, destination: &Path) -> Result<()> {
-    let cannot_write = || format!("cannot write {}", destination.display());
-    let folder =
-        destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut staged =
-        tempfile::Builder::new().prefix(".pgreel-").tempfile_in(folder).with_context(cannot_write)?;
-    file.for_each_frame(|frame| staged.as_file_mut().write_all(frame).with_context(cannot_write))?;
-    staged.persist(destination).map(drop).map_err(|failure| failure.error).with_context(cannot_write)
 }
 
 /// An archived file that shows that the absent one ought to exist.

@@ -1,6 +1,7 @@
 //! `wal dump`: records one by one.
 
 use anyhow::Result;
+use pgreel_history::instant;
 use pgreel_wal::typed::xlog::{self, Xlog};
 use pgreel_wal::typed::{database, storage, xact};
 use pgreel_wal::{Fork, Lsn, Major, Record, RelFile, Rmgr, Xid};
@@ -8,8 +9,7 @@ use serde::Serialize;
 
 use super::scan::Kept;
 use super::{Source, kinds};
-use crate::instant;
-use crate::text::postgres_time;
+use pgreel_history::postgres_time;
 
 /// A record must meet every condition that is set.
 #[derive(Clone, Debug, Default)]

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
+use pgreel_base::Progress;
+use pgreel_history::instant;
 use pgreel_repo::wal::NOTABLE_CHANGES;
 use pgreel_wal::typed::database::{self, Database};
 use pgreel_wal::typed::heap;
@@ -15,7 +17,6 @@ use serde::Serialize;
 use super::Source;
 use super::catalog::{Catalog, Edit, Follower, Name, Row};
 use super::scan::Kept;
-use crate::{Progress, instant};
 
 /// Lower numbers are the system's own.
 const FIRST_USER_OID: u32 = 16384;

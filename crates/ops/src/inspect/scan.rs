@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 
 use anyhow::Result;
+use pgreel_base::{lock, parallel};
 use pgreel_wal::{Continuation, Lsn, ReadError, Reader, Record};
 
 use super::Source;
-use crate::{lock, parallel};
 
 struct Scanned<A> {
     lead: Option<Continuation>,

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use pgreel_history::{Inventory, TimelineWal};
 use pgreel_repo::backup::BackupInfo;
 use pgreel_repo::wal::{Summarizer, Summary};
 use pgreel_repo::{Cluster, Identity};
 use pgreel_wal::typed::xact;
 use pgreel_wal::{FileName, History, Lsn, Origin, Segment, Timeline, Timestamp};
 
-use crate::{Inventory, Route, datadir};
+use crate::datadir;
 
 /// Small enough to stay in the CPU's cache between being read and being checked.
 const READ_SIZE: usize = 256 << 10;
@@ -25,7 +26,7 @@ pub enum Bound {
 }
 
 pub(super) enum Place {
-    Archive(Route),
+    Archive(Box<TimelineWal>),
     Directory(PathBuf),
 }
 
@@ -48,8 +49,9 @@ impl Source {
         let inventory = Inventory::take(cluster)?;
         let timeline = timeline.or(inventory.timelines().pop_last()).context("no WAL is archived yet")?;
         ensure!(inventory.timelines().contains(&timeline), "the archive has no WAL of timeline {timeline}");
-        let mut route = Route::new(cluster, timeline)?;
-        let last = route.find_end(&inventory)?.context("no WAL is archived yet")?;
+        let mut route = TimelineWal::new(cluster, timeline)?;
+        route.locate(&inventory)?;
+        let last = route.last().context("no WAL is archived yet")?;
         let stored = inventory
             .segments
             .iter()
@@ -69,7 +71,7 @@ impl Source {
         let (identity, history, threads) =
             (cluster.identity(), route.history.clone(), cluster.repository().transfers());
         Ok(Source {
-            place: Place::Archive(route),
+            place: Place::Archive(Box::new(route)),
             identity,
             history,
             numbers,
@@ -100,10 +102,11 @@ impl Source {
         names.retain(|&name| datadir::holds_its_segment(&path.join(name.to_string()), name, identity));
 
         let timeline = timeline.or(names.last().map(|name| name.timeline())).unwrap_or(first.timeline());
-        let history = match datadir::if_there(fs::read(path.join(FileName::History(timeline).to_string())))? {
-            Some(content) => History::parse(timeline, &content)?,
-            None => History::root(timeline),
-        };
+        let history =
+            match pgreel_base::if_there(fs::read(path.join(FileName::History(timeline).to_string())))? {
+                Some(content) => History::parse(timeline, &content)?,
+                None => History::root(timeline),
+            };
         let segments = names.iter().filter_map(|name| name.segment(identity.segment_size));
         let numbers: Vec<u64> = segments
             .filter(|&segment| history.segment(segment.number, identity.segment_size) == segment)
@@ -197,7 +200,7 @@ impl Source {
                 let path = directory.join(self.segment(number).name(self.identity.segment_size).to_string());
                 let cannot_read = || format!("cannot read {}", path.display());
                 let mut file = File::open(&path).with_context(cannot_read)?;
-                let buffer = pgreel_repo::aligned(buffer, READ_SIZE);
+                let buffer = pgreel_base::aligned(buffer, READ_SIZE);
                 for _ in 0..self.identity.segment_size.bytes() / READ_SIZE as u64 {
                     file.read_exact(buffer).with_context(cannot_read)?;
                     if !visit(buffer) {

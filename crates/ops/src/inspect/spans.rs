@@ -1,11 +1,11 @@
 //! Choosing, from summaries, the few segments that events and names must be read from.
 
 use anyhow::Result;
-use pgreel_repo::wal::{Facts, Happening, Seams};
+use pgreel_base::parallel;
+use pgreel_repo::wal::{Continuations, Facts, WalEventKind};
 use pgreel_wal::{Lsn, Rmgr, Xid};
 
 use super::Source;
-use crate::parallel;
 
 /// What matters here of one segment.
 #[derive(Default)]
@@ -21,14 +21,16 @@ struct Outline {
 
 impl Outline {
     fn add(&mut self, facts: &Facts) {
-        let happens = |test: fn(&Happening) -> bool| facts.events.iter().any(|event| test(&event.what));
+        let happens = |test: fn(&WalEventKind) -> bool| facts.events.iter().any(|event| test(&event.what));
         self.is_wanted |= happens(|what| {
             !matches!(
                 what,
-                Happening::Checkpoint { .. } | Happening::BackupEnd { .. } | Happening::Parameters { .. }
+                WalEventKind::Checkpoint { .. }
+                    | WalEventKind::BackupEnd { .. }
+                    | WalEventKind::Parameters { .. }
             )
         });
-        self.drops_database |= happens(|what| matches!(what, Happening::DatabaseDropped { .. }));
+        self.drops_database |= happens(|what| matches!(what, WalEventKind::DatabaseDropped { .. }));
         self.has_relation_map |= facts.kinds().any(|(rmgr, _)| rmgr == Rmgr::RELMAP);
         let widen = |known: Option<(Xid, Xid)>, more: Option<(Xid, Xid)>| {
             known.into_iter().chain(more).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
@@ -125,10 +127,11 @@ impl Source {
             threads,
             |&number| (number, self.summary(number)),
             |summaries| {
-                let (mut seams, mut last, mut outlines) = (Seams::new(self.identity), None, Vec::new());
+                let (mut seams, mut last, mut outlines) =
+                    (Continuations::new(self.identity), None, Vec::new());
                 for (number, summary) in summaries {
                     if last.replace(number).is_some_and(|last| last + 1 != number) {
-                        seams = Seams::new(self.identity);
+                        seams = Continuations::new(self.identity);
                     }
                     let (summary, mut outline) = (summary?, Outline::default());
                     if let Ok(Some(seam)) = seams.cross(self.identity.segment_size.start_of(number), &summary)

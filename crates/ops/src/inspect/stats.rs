@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
+use pgreel_base::Progress;
+use pgreel_history::instant;
 use pgreel_wal::typed::xact;
 use pgreel_wal::{Lsn, Record, RelFile, Rmgr};
 use rustc_hash::FxHashMap;
@@ -12,7 +14,6 @@ use super::catalog::{Catalog, Name};
 use super::scan::Kept;
 use super::source::Place;
 use super::{Source, kinds};
-use crate::{Progress, instant};
 
 const INTERVALS: i64 = 20;
 

@@ -3,23 +3,24 @@
 //! Replay works on an overlay of the backup in the repository. A page that an image in the WAL replaces is never read,
 //! and a page that nothing touches is neither read nor written.
 
-mod extents;
 mod overlay;
+mod pages;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use pgreel_base::{Progress, parallel, refused};
 use pgreel_datadir::{BackupLabel, ControlFile};
+use pgreel_history::{AtGap, BackupEnd, BackupWal, Checkpoint, ClusterHistory, Goal, Plan};
 use pgreel_redo::{Handover, RedoError, Storage};
 use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest, Node};
-use pgreel_repo::{Cluster, Work};
+use pgreel_repo::{Cluster, Work, notes};
 use pgreel_wal::Lsn;
 use serde::Serialize;
 
-use crate::backup::{End, confirm_wal};
-use crate::restore::{Base, Checkpoint, Plan, Request, replay};
-use crate::{Inventory, Progress, notes, parallel};
+use crate::replay::replay;
 use overlay::Overlay;
+use pgreel_snapshot::Snapshot;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -27,35 +28,30 @@ pub struct Report {
     /// Absent if the archive has no checkpoint to roll forward to.
     pub backup: Option<BackupInfo>,
     pub wal_bytes: u64,
-    /// Why it did not come as far as the last checkpoint, and what else an operator should know.
-    pub warnings: Vec<String>,
 }
 
 /// `memory` is shared between replay and the pages that wait to be stored.
 pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<Report> {
     let (begun, id) = (Instant::now(), BackupId::new(jiff::Timestamp::now()));
     let lease = cluster.lease(Work::Merge)?;
-    let inventory = Inventory::take(cluster)?;
-    // Like a standby, a merge follows the WAL as far as it goes.
-    let mut plan = Plan::make(cluster, &inventory, &Request { standby: true, ..Request::default() })?;
+    let history = ClusterHistory::take(cluster)?;
+    let inventory = &history.inventory;
+    let mut plan = Plan::make(&history, &Goal { at_gap: AtGap::Follow, ..Goal::default() })?;
+    plan.warn(&history)?;
     // A backup needs its WAL in whole segments, and a record after its checkpoint for recovery to stop at.
-    let (route, reached) = (&plan.route, plan.survey.reached);
+    let (route, reached) = (&plan.wal, plan.survey.reached);
     let is_whole = |checkpoint: &Checkpoint| {
         route.unfinished(cluster.segment_size().number_of(checkpoint.end)).is_none()
     };
     plan.survey.checkpoints.retain(|checkpoint| checkpoint.end < reached && is_whole(checkpoint));
 
     let (parent, survey) = (&plan.backup, &plan.survey);
-    let mut report =
-        Report { parent: parent.id.clone(), backup: None, wal_bytes: 0, warnings: plan.warnings.clone() };
-    anyhow::ensure!(
-        !notes::broken_backups(cluster)?.contains(&parent.id),
-        "backup {} was found damaged, and a backup made from it would be too\n  hint: `pgreel backup` takes a sound one.",
-        parent.id
-    );
+    let report = Report { parent: parent.id.clone(), backup: None, wal_bytes: 0 };
     let mut next = survey.handover();
-    report.warnings.extend(survey.why_early().map(|reason| format!("the merge stops early: {reason}")));
-    let base = Base::open(cluster, &parent.id)?;
+    if let Some(reason) = survey.why_early() {
+        tracing::warn!("the merge stops early: {reason}");
+    }
+    let base = Snapshot::open(cluster, &parent.id)?;
     check_packs(cluster, &base)?;
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
@@ -63,7 +59,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
         match replay(route, &base, checkpoint, &overlay, memory / 2, progress) {
             Ok(handover) => break (overlay, handover, checkpoint),
             Err(ref error @ RedoError::Unsupported { lsn, .. }) => {
-                report.warnings.push(format!("the merge stops early: {error}"));
+                tracing::warn!("the merge stops early: {error}");
                 next = survey.handover_before(lsn, checkpoint);
             }
             Err(error) => {
@@ -76,10 +72,10 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (entries, stored_bytes) = overlay.finish()?;
     // Recovery from a shutdown checkpoint does not replay that record, and so cannot stop before the next.
     let end = if checkpoint.redo == checkpoint.lsn { Lsn(checkpoint.end.0 + 1) } else { checkpoint.end };
-    let wal = confirm_wal(
+    let wal = BackupWal::confirm(
         cluster,
         &handover.label,
-        End::Recorded(end, route.history.timeline_at(Lsn(end.0 - 1))),
+        BackupEnd::Recorded(end, route.history.timeline_at(Lsn(end.0 - 1))),
         Duration::ZERO,
     )?;
     let sizes = || {
@@ -99,7 +95,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
         timeline: handover.label.timeline,
         start_lsn: checkpoint.redo,
         end_lsn: wal.end,
-        end_timeline: wal.route.history.timeline(),
+        end_timeline: wal.wal.timeline(),
         time: wal.latest_time.max(parent.time),
         duration_seconds: begun.elapsed().as_secs(),
         from_standby: parent.from_standby,
@@ -114,19 +110,21 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
 }
 
-/// Most extents are handed on unread, so a pack that is lost would go unnoticed.
-fn check_packs(cluster: &Cluster, base: &Base) -> Result<()> {
+/// Most pages are handed on unread, so a pack that is lost would go unnoticed.
+fn check_packs(cluster: &Cluster, base: &Snapshot) -> Result<()> {
     let damaged = notes::damaged_packs(cluster)?;
     parallel::map(&base.manifest.entries, cluster.repository().lookups(), |entry| {
         let Node::File { size, map } = &entry.node else { return Ok(()) };
         for run in cluster.load_map(map, *size)?.chunk_by(|a, b| a.address.pack == b.address.pack) {
             let pack = run[0].address.pack;
             anyhow::ensure!(
-                base.packs.get(pack).is_some()
+                base.pages.packs.get(pack).is_some()
                     && (damaged.is_empty() || !damaged.contains(&pack.to_string())),
-                "backup {} needs pack {pack}, which is missing or was found damaged\n  \
-                 hint: `pgreel backup` takes a sound one.",
-                base.manifest.info.id
+                refused!(
+                    "backup {} needs pack {pack}, which is missing or was found damaged",
+                    base.manifest.info.id
+                )
+                .with_hint("`pgreel backup` takes a sound one.")
             );
         }
         Ok(())

@@ -6,14 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
 
+use pgreel_base::{Result, lock, parallel};
 use pgreel_datadir::{Layout, RelationPath};
 use pgreel_redo::{File, Storage};
-use pgreel_repo::backup::{EXTENT_SIZE, Entry, Node};
-use pgreel_repo::{Cluster, Result};
+use pgreel_repo::Cluster;
+use pgreel_repo::backup::{Entry, Node, PAGE_SIZE};
 
-use super::extents::{Backing, Content};
-use crate::restore::Base;
-use crate::{lock, parallel};
+use super::pages::{Backing, Content};
+use pgreel_snapshot::Snapshot;
 
 #[derive(Clone)]
 enum Item {
@@ -26,26 +26,26 @@ pub(super) struct Overlay<'a> {
     backing: Backing<'a>,
     layout: Layout,
     items: Mutex<BTreeMap<Vec<u8>, Item>>,
-    /// Changed extents go into packs when there are this many.
+    /// Changed pages go into packs when there are this many.
     most_changed: usize,
-    /// Held alone while they do, because an extent cannot be read between leaving memory and its pack being stored.
+    /// ObjectEntry alone while they do, because a page cannot be read between leaving memory and its pack being stored.
     storing: RwLock<()>,
     stored_bytes: AtomicU64,
 }
 
 impl<'a> Overlay<'a> {
-    pub(super) fn new(cluster: &'a Cluster, base: &'a Base, memory: u64) -> Overlay<'a> {
+    pub(super) fn new(cluster: &'a Cluster, base: &'a Snapshot, memory: u64) -> Overlay<'a> {
         let item = |node: &Node| match node {
             Node::File { size, map } => Item::File(Arc::new(Mutex::new(Content::stored(*size, map.clone())))),
             folder => Item::Folder(folder.clone()),
         };
         Overlay {
-            backing: Backing::new(cluster, &base.packs),
+            backing: Backing::new(cluster, &base.pages),
             layout: base.control.layout(),
             items: Mutex::new(
                 base.manifest.entries.iter().map(|entry| (entry.path.clone(), item(&entry.node))).collect(),
             ),
-            most_changed: (memory / EXTENT_SIZE as u64).max(64) as usize,
+            most_changed: (memory / PAGE_SIZE as u64).max(64) as usize,
             storing: RwLock::default(),
             stored_bytes: AtomicU64::new(0),
         }
@@ -160,7 +160,7 @@ impl Storage for Overlay<'_> {
         Ok(())
     }
 
-    /// The copy shares the original's extents, so copying a database stores nothing.
+    /// The copy shares the original's pages, so copying a database stores nothing.
     fn copy(&self, from: &str, to: &str) -> io::Result<()> {
         let original = self.content(from).ok_or(io::ErrorKind::NotFound)?;
         self.access(&original, |content, backing| {

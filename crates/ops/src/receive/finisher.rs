@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
+use pgreel_base::refused;
 use pgreel_repo::wal::StoredFile;
 use pgreel_repo::{Cluster, Repository};
 use pgreel_wal::Segment;
@@ -93,10 +94,9 @@ fn finish(archiver: &mut StreamArchiver, cluster: &Cluster, segment: Segment) ->
         let fact = tail.and_then(|tail| tail.damage()).map_or("its tail was removed".into(), |damage| {
             format!("it has {} at {}", damage.problem, damage.lsn)
         });
-        return Err(anyhow!(
-            "{name} was streamed, but cannot be read back: {fact}\n  \
-             hint: check the repository's storage. A new receiver asks the server for the segment again."
-        ));
+        return Err(anyhow!(refused!("{name} was streamed, but cannot be read back: {fact}").with_hint(
+            "check the repository's storage. A new receiver asks the server for the segment again."
+        )));
     }
     let Some(tail) = tail else { return Ok(()) };
     let (listed, complete) = (tail.listed().clone(), tail.is_complete());
@@ -130,9 +130,9 @@ fn is_beginning_of_archived(
             let part = &frame[..left.min(frame.len())];
             left -= part.len();
             same = same && archived.compare(part)?.is_none();
-            Ok::<(), pgreel_repo::Error>(())
+            Ok::<(), pgreel_base::Error>(())
         })?;
-        Ok::<bool, pgreel_repo::Error>(same)
+        Ok::<bool, pgreel_base::Error>(same)
     };
     match compare() {
         Err(error) if error.is_loss() => Ok(false),

@@ -21,7 +21,6 @@ use pgreel_repo::{Cluster, Identity, Repository, SystemId};
 use pgreel_wal::{History, Lsn, Segment, Timeline};
 use serde::Serialize;
 
-use crate::archive::push_history;
 use finisher::Finisher;
 use resume::{Proof, Start};
 use retry::{Backoff, TICK};
@@ -207,13 +206,13 @@ fn save_histories(replication: &mut Replication, cluster: &Cluster, timeline: Ti
     for (ancestor, _) in history.spans().filter(|(ancestor, _)| (2..timeline.0).contains(&ancestor.0)) {
         if !archived.contains(&ancestor) {
             match replication.timeline_history(ancestor) {
-                Ok(content) => push_history(cluster, ancestor, &content)?,
+                Ok(content) => cluster.store_history(ancestor, &content)?,
                 // A server needs only its own, and so does a restore.
                 Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) => {}
                 Err(error) => return Err(error.into()),
             }
         }
     }
-    push_history(cluster, timeline, &content)?;
+    cluster.store_history(timeline, &content)?;
     Ok(history)
 }

@@ -8,8 +8,10 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
+use pgreel_base::unless_lost;
+use pgreel_history::Walker;
 use pgreel_repo::Cluster;
-use pgreel_repo::wal::{Seams, StoredFile};
+use pgreel_repo::wal::StoredFile;
 use pgreel_wal::{History, Lsn, Segment};
 
 use super::finisher::Finisher;
@@ -41,14 +43,14 @@ pub(super) enum Proof {
     /// It has the whole segment, which is streamed only to be compared.
     Overlap,
     /// The state after the segment before, which the first record must fit.
-    Link(Seams),
+    Link(Walker),
 }
 
 /// The first segment that the repository lacks and the server may have. Tails that are due to be archived or removed
 /// are handed to `finisher`.
 pub(super) fn find_start(cluster: &Cluster, server: &Server, finisher: &Finisher) -> Result<Start> {
     let size = cluster.segment_size();
-    let on_route = |number| server.history.segment(number, size);
+    let on_timeline = |number| server.history.segment(number, size);
     let tails: Vec<Segment> = cluster.tails()?.iter().map(|tail| tail.segment).collect();
     let mut stored = Stored { cluster, folders: HashMap::new(), complete_tails: BTreeSet::new() };
     for &segment in &tails {
@@ -68,40 +70,40 @@ pub(super) fn find_start(cluster: &Cluster, server: &Server, finisher: &Finisher
     let kept = server.kept_from.map_or(current, |lsn| size.number_of(lsn));
     let mut candidates = BTreeSet::from([kept]);
     let mut archived_to = HashMap::new();
-    let mut archived_on_route = None;
+    let mut archived_on_timeline = None;
     for (timeline, span) in server.history.spans() {
         let fork = size.number_of(span.end);
         if let Some(last) = cluster.last_segment(timeline)? {
             archived_to.insert(timeline, last.segment.number + 1);
-            archived_on_route = archived_on_route.max(Some((last.segment.number + 1).min(fork)));
+            archived_on_timeline = archived_on_timeline.max(Some((last.segment.number + 1).min(fork)));
         }
         for tail in tails.iter().filter(|tail| tail.timeline == timeline) {
             // An ancestor's last tail stays long after the WAL that follows it is archived.
             let number = tail.number.min(fork);
-            if on_route(number) == *tail || !stored.has(on_route(number))? {
+            if on_timeline(number) == *tail || !stored.has(on_timeline(number))? {
                 candidates.insert(number);
             }
         }
     }
-    candidates.extend(archived_on_route);
+    candidates.extend(archived_on_timeline);
 
     let mut first = current;
     for mut number in candidates.into_iter().filter(|&number| number < current) {
-        while number < current && stored.has(on_route(number))? {
+        while number < current && stored.has(on_timeline(number))? {
             number += 1;
         }
-        if !server.gone.contains(&on_route(number)) {
+        if !server.gone.contains(&on_timeline(number)) {
             first = number;
             break;
         }
     }
     if let Some(before) = first.checked_sub(1) {
         // Everything before the start is about to be confirmed.
-        cluster.has_durably(on_route(before))?;
+        cluster.has_durably(on_timeline(before))?;
     }
-    let mut segment = on_route(first);
+    let mut segment = on_timeline(first);
     let is_begun = cluster.open_tail(segment)?.is_some_and(|tail| tail.end() > size.start_of(first));
-    let proof = match first.checked_sub(1).map(on_route) {
+    let proof = match first.checked_sub(1).map(on_timeline) {
         _ if is_begun || stored.has(segment)? => Proof::Beginning,
         Some(before) if stored.has(before)? => {
             // A stream of an ancestor would end at the fork, and lead back here.
@@ -109,7 +111,7 @@ pub(super) fn find_start(cluster: &Cluster, server: &Server, finisher: &Finisher
                 segment = before;
                 Proof::Overlap
             } else {
-                seams_after(cluster, before)?.map_or(Proof::None, Proof::Link)
+                walker_after(cluster, before)?.map_or(Proof::None, Proof::Link)
             }
         }
         _ => Proof::None,
@@ -121,16 +123,15 @@ pub(super) fn find_start(cluster: &Cluster, server: &Server, finisher: &Finisher
 }
 
 /// Absent if the repository's copy of the segment cannot be read.
-fn seams_after(cluster: &Cluster, segment: Segment) -> Result<Option<Seams>> {
+fn walker_after(cluster: &Cluster, segment: Segment) -> Result<Option<Walker>> {
     // The tail first, since it is removed once the segment is archived.
     let summary = cluster.open_tail(segment).and_then(|tail| match cluster.summary(segment)? {
         None => tail.map(|tail| StoredFile::from(tail).summarize(segment)).transpose(),
         archived => Ok(archived),
     });
-    let summary = summary.or_else(|error| if error.is_loss() { Ok(None) } else { Err(error) })?;
-    Ok(summary.and_then(|summary| {
-        let mut seams = Seams::new(cluster.identity());
-        seams.cross(cluster.segment_size().start_of(segment.number), &summary).is_ok().then_some(seams)
+    Ok(unless_lost(summary)?.flatten().and_then(|summary| {
+        let mut walker = Walker::new(cluster);
+        walker.cross(segment, &summary).is_ok().then_some(walker)
     }))
 }
 

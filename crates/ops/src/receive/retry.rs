@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use pgreel_base::Error;
 use pgreel_client::ErrorKind;
-use pgreel_repo::Error;
 
 /// How often a waiting thread looks whether it should stop.
 pub(super) const TICK: Duration = Duration::from_millis(100);
@@ -29,11 +29,7 @@ pub(super) fn may_pass(error: &anyhow::Error, has_streamed: bool) -> bool {
         let early = matches!(error.sqlstate(), Some("55006" | "XX000"));
         return has_streamed || early || error.kind() == ErrorKind::Unavailable;
     }
-    error.is::<Silence>()
-        || matches!(
-            error.downcast_ref(),
-            Some(Error::Unavailable { .. } | Error::NoRepository(_) | Error::Input(_))
-        )
+    error.is::<Silence>() || error.downcast_ref().is_some_and(Error::may_pass)
 }
 
 #[derive(Default)]
@@ -45,7 +41,7 @@ pub(super) struct Backoff {
 
 impl Backoff {
     pub(super) fn pause_after(&mut self, error: &anyhow::Error, stop: &AtomicBool) {
-        let text = format!("{error:#}");
+        let text = crate::describe(error).to_string();
         if self.warned.as_ref().is_none_or(|(last, when)| *last != text || when.elapsed() > REMINDER) {
             tracing::warn!("trying again: {text}");
             self.warned = Some((text, Instant::now()));

@@ -1,8 +1,9 @@
 //! Gathers WAL into batches and makes them durable.
 
 use anyhow::{Result, bail};
+use pgreel_base::refused;
 use pgreel_repo::Cluster;
-use pgreel_repo::wal::{Seams, StoredFile, Summarizer, TailWriter};
+use pgreel_repo::wal::{StoredFile, Summarizer, TailWriter};
 use pgreel_wal::{Lsn, Problem, Segment};
 
 use super::finisher::Finisher;
@@ -25,7 +26,7 @@ pub(super) struct Sink<'a> {
     new_from: u64,
     known: Option<Known>,
     /// What the first record must fit. Nothing is written until it does.
-    link: Option<Seams>,
+    link: Option<pgreel_history::Walker>,
     /// So much of the batch was too little to tell.
     held: usize,
     /// A position is confirmed only once the server is known to have it, since the slot moves there, and to have the
@@ -50,7 +51,7 @@ impl<'a> Sink<'a> {
             batch: Vec::new(),
             new_from: start.new_from,
             known: None,
-            link: if let Proof::Link(seams) = &start.proof { Some(seams.clone()) } else { None },
+            link: if let Proof::Link(walker) = &start.proof { Some(walker.clone()) } else { None },
             held: 0,
             is_anchored: start.is_kept && matches!(start.proof, Proof::None),
         }
@@ -116,7 +117,7 @@ impl<'a> Sink<'a> {
     /// Whether the batch may be written. Fails if it does not go on from the segment before.
     fn is_linked(&mut self) -> Result<bool> {
         let (start, len) = (self.position(), self.batch.len());
-        let Some(seams) = &mut self.link else { return Ok(true) };
+        let Some(walker) = &mut self.link else { return Ok(true) };
         let mut pages = self.batch.clone();
         pages.resize(len.next_multiple_of(WAL_PAGE_LEN), 0);
         let mut summarizer = Summarizer::new(self.cluster.identity(), start);
@@ -128,15 +129,16 @@ impl<'a> Sink<'a> {
             return Ok(false);
         }
         // That nothing follows the first record yet is no fault.
-        if let Err(damage) = seams.cross(start, &summary)
+        if let Err(damage) = walker.cross(self.segment, &summary)
             && damage.problem != Problem::Unwritten.to_string()
         {
             bail!(
-                "the server's {} does not go on from the WAL in the repository\n  Joined, they have {} at {}.\n  {}",
-                self.cluster.name_of(self.segment),
-                damage.problem,
-                damage.lsn,
-                self.hint()
+                refused!(
+                    "the server's {} does not go on from the WAL in the repository",
+                    self.cluster.name_of(self.segment)
+                )
+                .with_detail(format!("Joined, they have {} at {}.", damage.problem, damage.lsn))
+                .with_hint(self.hint())
             );
         }
         (self.link, self.held) = (None, 0);
@@ -145,7 +147,7 @@ impl<'a> Sink<'a> {
 
     fn hint(&self) -> String {
         format!(
-            "hint: two servers may have run as the primary of timeline {}. Was one cloned, or started from a \
+            "two servers may have run as the primary of timeline {}. Was one cloned, or started from a \
              snapshot? Promoting it from a standby gives it a timeline of its own.",
             self.segment.timeline
         )
@@ -166,11 +168,7 @@ impl<'a> Sink<'a> {
         }
         let Some(tail) = tail else { return Ok(None) };
         if tail.is_disputed() {
-            bail!(
-                "two servers have streamed different WAL into {name}, from {} on\n  \
-                 hint: was a primary cloned? `pgreel wal push` of the right server's finished segment settles it.",
-                tail.end()
-            );
+            bail!(refused!("two servers have streamed different WAL into {name}, from {} on", tail.end()).with_hint("was a primary cloned? `pgreel wal push` of the right server's finished segment settles it."));
         }
         if let Some(damage) = tail.damage() {
             tracing::warn!("{name} has {} at {}, so it is streamed again", damage.problem, damage.lsn);
@@ -186,10 +184,12 @@ impl<'a> Sink<'a> {
         let old = self.batch.len().min(known.len - self.offset);
         if let Some(index) = known.reader.compare(&self.batch[..old])? {
             bail!(
-                "the server's {} differs from the one in the repository\n  The two copies first differ at {}.\n  {}",
-                self.cluster.name_of(self.segment),
-                Lsn(position.0 + index as u64),
-                self.hint()
+                refused!(
+                    "the server's {} differs from the one in the repository",
+                    self.cluster.name_of(self.segment)
+                )
+                .with_detail(format!("The two copies first differ at {}.", Lsn(position.0 + index as u64)))
+                .with_hint(self.hint())
             );
         }
         if self.offset + old == known.len {

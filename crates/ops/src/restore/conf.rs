@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::datadir::if_there;
+use pgreel_base::if_there;
 
 pub(super) const MAIN: &str = "postgresql.conf";
 pub(super) const AUTO: &str = "postgresql.auto.conf";
@@ -73,7 +73,7 @@ impl Configuration {
             edited.extend(line);
         }
         if edited != content {
-            super::site::write_durably(&path, &edited)
+            super::destination::write_durably(&path, &edited)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(())

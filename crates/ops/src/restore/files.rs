@@ -6,47 +6,43 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use pgreel_base::{Progress, parallel};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_repo::Cluster;
-use pgreel_repo::backup::{Address, EXTENT_SIZE, Entry, FileMap, Manifest, Node, Packs};
+use pgreel_repo::backup::{Entry, FileMap, Manifest, Node, PAGE_SIZE, Page};
+use pgreel_snapshot::{PageReader, Snapshot};
 use rustix::fs::{FallocateFlags, FsWord, fallocate, fstatfs};
 
+use super::destination::{Destination, UNFINISHED, remove};
 use super::path_of;
-use super::site::{Site, UNFINISHED, remove};
-use crate::datadir::if_there;
-use crate::{Progress, parallel};
+use pgreel_base::if_there;
 
-/// Files are restored in groups of about this size, which bounds the list of extents in memory.
+/// Files are restored in groups of about this size, which bounds the list of pages in memory.
 const GROUP_BYTES: u64 = 16 << 30;
 
-struct Destination<'a> {
+struct OutputFile<'a> {
     path: PathBuf,
     size: u64,
     map: &'a FileMap,
 }
 
-/// An extent that is to be written.
+/// A page that is to be written.
 struct Wanted {
-    address: Address,
+    page: Page,
     file: u32,
     number: u32,
 }
 
 /// Makes the directory hold exactly the backup's files, except for the label and the control file.
-pub(super) fn lay_down(
-    cluster: &Cluster,
-    manifest: &Manifest,
-    packs: &Packs,
-    site: &Site,
-    progress: &dyn Progress,
-) -> Result<()> {
+pub(super) fn lay_down(base: &Snapshot, destination: &Destination, progress: &dyn Progress) -> Result<()> {
+    let manifest = &base.manifest;
     progress.begin("restoring", manifest.info.bytes);
     let mut files = Vec::new();
-    if site.occupied {
-        remove_strangers(manifest, site, &site.root, b"")?;
+    if destination.occupied {
+        remove_strangers(manifest, destination, &destination.root, b"")?;
     }
     for entry in &manifest.entries {
-        let path = site.root.join(entry.path());
+        let path = destination.root.join(entry.path());
         let made = match &entry.node {
             Node::File { .. }
                 if [ControlFile::PATH, BackupLabel::PATH]
@@ -56,35 +52,41 @@ pub(super) fn lay_down(
                 Ok(())
             }
             Node::File { size, map } => {
-                files.push(Destination { path: path.clone(), size: *size, map });
+                files.push(OutputFile { path: path.clone(), size: *size, map });
                 Ok(())
             }
             Node::Directory => DirBuilder::new().recursive(true).mode(0o700).create(&path),
             Node::Tablespace { location } => {
-                std::os::unix::fs::symlink(&site.places()[&path_of(location)], &path)
+                std::os::unix::fs::symlink(&destination.places()[&path_of(location)], &path)
             }
         };
         made.with_context(|| format!("cannot create {}", path.display()))?;
-        if site.occupied && !matches!(entry.node, Node::File { .. }) && entry.path != b"pg_wal" {
-            remove_strangers(manifest, site, &path, &entry.path)?;
+        if destination.occupied && !matches!(entry.node, Node::File { .. }) && entry.path != b"pg_wal" {
+            remove_strangers(manifest, destination, &path, &entry.path)?;
         }
     }
-    if site.occupied {
-        clear_later_tablespaces(manifest, site)?;
+    if destination.occupied {
+        clear_later_tablespaces(base, destination)?;
     }
 
-    let mut rest = files.as_slice();
-    while !rest.is_empty() {
-        let mut bytes = 0;
-        let count = rest.iter().take_while(|file| (bytes < GROUP_BYTES, bytes += file.size).0).count();
-        write_group(cluster, packs, site, &rest[..count], progress)?;
-        rest = &rest[count..];
+    let (mut first, mut bytes) = (0, 0);
+    for (index, file) in files.iter().enumerate() {
+        bytes += file.size;
+        if bytes >= GROUP_BYTES || index + 1 == files.len() {
+            write_group(&base.pages, destination, &files[first..=index], progress)?;
+            (first, bytes) = (index + 1, 0);
+        }
     }
     Ok(())
 }
 
 /// Removes from one folder whatever the backup does not have there, or has as something else.
-fn remove_strangers(manifest: &Manifest, site: &Site, folder: &Path, prefix: &[u8]) -> Result<()> {
+fn remove_strangers(
+    manifest: &Manifest,
+    destination: &Destination,
+    folder: &Path,
+    prefix: &[u8],
+) -> Result<()> {
     let is_tablespace = matches!(manifest.entry(prefix), Some(Entry { node: Node::Tablespace { .. }, .. }));
     for found in fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))? {
         let found = found?;
@@ -94,7 +96,7 @@ fn remove_strangers(manifest: &Manifest, site: &Site, folder: &Path, prefix: &[u
         let kind = found.file_type()?;
         let keep = match manifest.entry(&path).map(|entry| &entry.node) {
             _ if path == b"pg_wal" || path == UNFINISHED.as_bytes() || name == "lost+found" => true,
-            _ if is_tablespace && name != *site.layout.version_directory() => true,
+            _ if is_tablespace && name != *destination.layout.version_directory() => true,
             Some(Node::File { .. }) => kind.is_file(),
             Some(Node::Directory) => kind.is_dir(),
             Some(Node::Tablespace { .. }) | None => false,
@@ -107,37 +109,39 @@ fn remove_strangers(manifest: &Manifest, site: &Site, folder: &Path, prefix: &[u
 }
 
 /// A tablespace that the WAL creates must be empty then, whatever the old copy had in it.
-fn clear_later_tablespaces(manifest: &Manifest, site: &Site) -> Result<()> {
-    let in_backup: Vec<PathBuf> =
-        super::tablespaces_of(manifest).map(|tablespace| tablespace.location).collect();
-    let later = site.places().iter().filter(|(original, _)| !in_backup.contains(original));
-    later.map(|(_, place)| place.join(site.layout.version_directory())).try_for_each(|path| remove(&path))
+fn clear_later_tablespaces(base: &Snapshot, destination: &Destination) -> Result<()> {
+    let in_backup: Vec<PathBuf> = base.tablespaces().map(|tablespace| tablespace.location).collect();
+    let later = destination.places().iter().filter(|(original, _)| !in_backup.contains(original));
+    later
+        .map(|(_, place)| place.join(destination.layout.version_directory()))
+        .try_for_each(|path| remove(&path))
 }
 
 fn write_group(
-    cluster: &Cluster,
-    packs: &Packs,
-    site: &Site,
-    files: &[Destination],
+    reader: &PageReader,
+    destination: &Destination,
+    files: &[OutputFile],
     progress: &dyn Progress,
 ) -> Result<()> {
+    let cluster = reader.cluster();
     let repository = cluster.repository();
-    let prepare = |(index, file): (u32, &Destination)| {
-        let wanted = prepare(cluster, file, index, site.occupied)?;
-        progress.advance(file.size.saturating_sub((wanted.len() * EXTENT_SIZE) as u64));
+    let prepare = |(index, file): (u32, &OutputFile)| {
+        let wanted = prepare(cluster, file, index, destination.occupied)?;
+        progress.advance(file.size.saturating_sub((wanted.len() * PAGE_SIZE) as u64));
         anyhow::Ok(wanted)
     };
     let mut wanted: Vec<Wanted> =
         parallel::map((0..).zip(files), repository.transfers(), prepare)?.into_iter().flatten().collect();
-    wanted.sort_unstable_by_key(|extent| extent.address);
+    wanted.sort_unstable_by_key(|wanted| wanted.page.address);
 
     // Pack by pack, so that each is downloaded and decoded once.
-    let mut by_pack: Vec<&[Wanted]> = wanted.chunk_by(|a, b| a.address.pack == b.address.pack).collect();
+    let mut by_pack: Vec<&[Wanted]> =
+        wanted.chunk_by(|a, b| a.page.address.pack == b.page.address.pack).collect();
     by_pack.sort_by_key(|group| std::cmp::Reverse(group.len()));
     parallel::map(by_pack, repository.transfers(), |group| {
-        let pack = group[0].address.pack;
-        let slots: Vec<u32> = group.iter().map(|extent| extent.address.slot).collect();
-        packs.read(pack, &slots, |frame, places| {
+        let pack = group[0].page.address.pack;
+        let pages: Vec<Page> = group.iter().map(|wanted| wanted.page).collect();
+        reader.read(&pages, |frame, places| {
             for of_file in places.chunk_by(|(a, _), (b, _)| group[*a].file == group[*b].file) {
                 let file = &files[group[of_file[0].0].file as usize];
                 let cannot_write = || format!("cannot write {}", file.path.display());
@@ -145,10 +149,10 @@ fn write_group(
                 for run in of_file.chunk_by(|(a, left), (b, right)| {
                     group[*a].number + 1 == group[*b].number && left.end == right.start
                 }) {
-                    let offset = u64::from(group[run[0].0].number) * EXTENT_SIZE as u64;
+                    let offset = u64::from(group[run[0].0].number) * PAGE_SIZE as u64;
                     let content = &frame[run[0].1.start..run[run.len() - 1].1.end];
-                    if content.len() as u64 != ((run.len() * EXTENT_SIZE) as u64).min(file.size - offset) {
-                        return Err(packs.misfit(pack).into());
+                    if content.len() as u64 != ((run.len() * PAGE_SIZE) as u64).min(file.size - offset) {
+                        return Err(reader.packs.misfit(pack).into());
                     }
                     output.write_all_at(content, offset).with_context(cannot_write)?;
                     progress.advance(content.len() as u64);
@@ -160,21 +164,21 @@ fn write_group(
     Ok(())
 }
 
-/// Gives a file its length, and returns the extents that it does not have yet.
-fn prepare(cluster: &Cluster, file: &Destination, index: u32, may_exist: bool) -> Result<Vec<Wanted>> {
-    let extents = cluster.load_map(file.map, file.size)?;
+/// Gives a file its length, and returns the pages that it does not have yet.
+fn prepare(cluster: &Cluster, file: &OutputFile, index: u32, may_exist: bool) -> Result<Vec<Wanted>> {
+    let pages = cluster.load_map(file.map, file.size)?;
     let cannot_write = || format!("cannot write {}", file.path.display());
     let mut old = if may_exist { if_there(File::open(&file.path)).with_context(cannot_write)? } else { None }
         .map(|file| std::io::BufReader::with_capacity(1 << 20, file));
-    let mut buffer = [0; EXTENT_SIZE];
-    let mut wanted = Vec::with_capacity(extents.len());
-    for (number, extent) in (0..).zip(extents) {
-        let content = &mut buffer
-            [..(file.size - u64::from(number) * EXTENT_SIZE as u64).min(EXTENT_SIZE as u64) as usize];
+    let mut buffer = [0; PAGE_SIZE];
+    let mut wanted = Vec::with_capacity(pages.len());
+    for (number, page) in (0..).zip(pages) {
+        let content =
+            &mut buffer[..(file.size - u64::from(number) * PAGE_SIZE as u64).min(PAGE_SIZE as u64) as usize];
         // What cannot be read is written anew, and so is all that follows it.
         old.take_if(|old| std::io::Read::read_exact(old, content).is_err());
-        if old.is_none() || cluster.hash_extent(content) != extent.hash {
-            wanted.push(Wanted { address: extent.address, file: index, number });
+        if old.is_none() || cluster.hash_page(content) != page.hash {
+            wanted.push(Wanted { page, file: index, number });
         }
     }
     let output = OpenOptions::new()

@@ -3,13 +3,17 @@
 use std::io;
 
 use anyhow::{Result, bail};
-use pgreel_datadir::{BackupLabel, ControlFile};
-use pgreel_redo::{Directory, RedoError, Storage};
+use pgreel_base::{Progress, refused};
+use pgreel_datadir::ControlFile;
+use pgreel_redo::{Directory, RedoError};
 use pgreel_wal::Lsn;
 
-use super::site::Site;
-use super::{Base, Checkpoint, Plan, Replay, Request, tablespaces_of};
-use crate::{Progress, Route};
+use super::Replay;
+use super::Resources;
+use super::destination::Destination;
+use crate::replay::replay;
+use pgreel_history::{Checkpoint, Plan};
+use pgreel_snapshot::Snapshot;
 
 /// The two files that say where PostgreSQL starts.
 pub(super) struct Start {
@@ -22,17 +26,18 @@ pub(super) struct Replayer<'a> {
     memory: u64,
     /// Without one, PostgreSQL replays everything.
     checkpoint: Option<Checkpoint>,
-    pub notices: Vec<String>,
+    /// Whether native replay went wrong, so that PostgreSQL replays everything.
+    pub failed: bool,
 }
 
 impl<'a> Replayer<'a> {
-    pub(super) fn new(plan: &'a Plan, request: &Request) -> Replayer<'a> {
-        let mut replayer = Replayer { plan, memory: request.memory, checkpoint: None, notices: Vec::new() };
-        if request.replay == Replay::Native {
+    pub(super) fn new(plan: &'a Plan, resources: &Resources) -> Replayer<'a> {
+        let mut replayer = Replayer { plan, memory: resources.memory, checkpoint: None, failed: false };
+        if resources.replay == Replay::Native {
             replayer.checkpoint = plan.survey.handover();
-            replayer.notices.extend(
-                plan.survey.why_early().map(|reason| format!("PostgreSQL takes over early: {reason}")),
-            );
+            if let Some(reason) = plan.survey.why_early() {
+                tracing::warn!("PostgreSQL takes over early: {reason}");
+            }
         }
         replayer
     }
@@ -42,16 +47,12 @@ impl<'a> Replayer<'a> {
     }
 
     /// PostgreSQL creates a tablespace at the path in the WAL, and no setting can send it elsewhere.
-    pub(super) fn check_tablespaces(&self, site: &Site) -> Result<()> {
+    pub(super) fn check_tablespaces(&self, destination: &Destination) -> Result<()> {
         let mut left_to_postgres =
             self.plan.survey.tablespaces.iter().filter(|(lsn, _)| *lsn >= self.handover_lsn());
-        match left_to_postgres.find(|(_, path)| site.places()[path] != *path) {
+        match left_to_postgres.find(|(_, path)| destination.places()[path] != *path) {
             None => Ok(()),
-            Some((lsn, path)) => bail!(
-                "the tablespace {} cannot be moved: it is created at {lsn}, in the WAL that PostgreSQL itself replays\n  \
-                 hint: restore on a host where that path is free, or to a target after the next checkpoint or before {lsn}.",
-                path.display()
-            ),
+            Some((lsn, path)) => bail!(refused!("the tablespace {} cannot be moved: it is created at {lsn}, in the WAL that PostgreSQL itself replays", path.display()).with_hint(format!("restore on a host where that path is free, or to a target after the next checkpoint or before {lsn}."))),
         }
     }
 
@@ -59,35 +60,33 @@ impl<'a> Replayer<'a> {
     /// less and gives nothing: the backup must then be laid down again.
     pub(super) fn attempt(
         &mut self,
-        base: &Base,
-        site: &Site,
+        base: &Snapshot,
+        destination: &Destination,
         progress: &dyn Progress,
     ) -> Result<Option<Start>> {
         let Some(checkpoint) = self.checkpoint else {
-            return Ok(Some(Start { control: base.control.clone(), label: base.label.clone() }));
+            return Ok(Some(Start { control: base.control.clone(), label: base.label_file.clone() }));
         };
-        let places = site.places().clone();
-        let directory = Directory::new(&site.root, move |_, path| {
+        let places = destination.places().clone();
+        let directory = Directory::new(&destination.root, move |_, path| {
             places
                 .get(path)
                 .cloned()
                 .ok_or_else(|| io::Error::other("the plan has no place for this tablespace"))
         })?;
-        let notice = match replay(&self.plan.route, base, checkpoint, &directory, self.memory, progress) {
+        let notice = match replay(&self.plan.wal, base, checkpoint, &directory, self.memory, progress) {
             Ok(handover) => {
                 let label = handover.label.format(base.control.segment_size()).into_bytes();
                 return Ok(Some(Start { control: handover.control, label }));
             }
             // PostgreSQL would meet the same trouble.
-            Err(RedoError::Fetch(error))
-                if error
-                    .get_ref()
-                    .and_then(|error| error.downcast_ref())
-                    .is_some_and(pgreel_repo::Error::is_loss) =>
-            {
-                bail!("{error} --delta --stop-at-gap recovers up to there.")
+            Err(RedoError::Fetch(error)) => {
+                let error = crate::describe(&error.into());
+                let hint =
+                    "`pgreel verify` says what this affects. --delta --stop-at-gap recovers up to there.";
+                bail!(if error.is_loss() { error.with_hint(hint) } else { error })
             }
-            Err(error @ (RedoError::Fetch(_) | RedoError::MinimalWal(_) | RedoError::Wal(_))) => {
+            Err(error @ (RedoError::MinimalWal(_) | RedoError::Wal(_))) => {
                 return Err(error.into());
             }
             Err(RedoError::Storage { path, source }) if source.kind() == io::ErrorKind::StorageFull => {
@@ -98,7 +97,7 @@ impl<'a> Replayer<'a> {
                 format!("PostgreSQL takes over early: {error}")
             }
             Err(error) => {
-                self.checkpoint = None;
+                (self.checkpoint, self.failed) = (None, true);
                 format!(
                     "native replay failed, so PostgreSQL replays all the WAL: {:#}",
                     anyhow::Error::from(error)
@@ -106,38 +105,7 @@ impl<'a> Replayer<'a> {
             }
         };
         tracing::info!("native replay stopped short, so the backup is laid down again");
-        self.notices.push(notice);
-        self.check_tablespaces(site).map(|()| None)
+        tracing::warn!("{notice}");
+        self.check_tablespaces(destination).map(|()| None)
     }
-}
-
-/// Rolls a backup forward to a checkpoint, wherever its files are kept.
-pub(crate) fn replay(
-    route: &Route,
-    base: &Base,
-    checkpoint: Checkpoint,
-    storage: &impl Storage,
-    memory: u64,
-    progress: &dyn Progress,
-) -> Result<pgreel_redo::Handover, RedoError> {
-    let label = BackupLabel::parse(&base.label).map_err(|error| RedoError::Plan(error.to_string()))?;
-    let numbers = route.numbers(label.start..checkpoint.end);
-    progress.begin("replaying", numbers.clone().count() as u64 * route.cluster.segment_size().bytes());
-    // Larger batches pay by rewriting fewer pages. Where there are few pages, they only delay the workers' start.
-    let worthwhile = (base.manifest.info.bytes / 4).max(160 << 20);
-    let options = pgreel_redo::Options {
-        control: base.control.clone(),
-        label,
-        tablespaces: tablespaces_of(&base.manifest).collect(),
-        redo: checkpoint.redo,
-        checkpoint: checkpoint.lsn,
-        jobs: route.cluster.repository().jobs(),
-        memory: memory.min(worthwhile).try_into().unwrap_or(usize::MAX),
-    };
-    route.frames(numbers, |frames| {
-        let frames = frames.map(|frame| {
-            frame.inspect(|pages| progress.advance(pages.len() as u64)).map_err(io::Error::other)
-        });
-        pgreel_redo::replay(storage, frames, &options)
-    })
 }

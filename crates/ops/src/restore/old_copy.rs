@@ -5,12 +5,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use pgreel_base::refused;
+use pgreel_history::Inventory;
 use pgreel_repo::Cluster;
 use pgreel_wal::FileName;
 
-use super::site::{UNFINISHED, remove};
-use crate::Inventory;
-use crate::datadir::{self, if_there};
+use super::destination::{UNFINISHED, remove};
+use crate::datadir;
+use pgreel_base::if_there;
 
 /// Begins the name of a folder in `pg_wal` that holds WAL which was found there.
 const SET_ASIDE: &str = "set-aside-";
@@ -57,10 +59,15 @@ pub(super) fn ensure_unshared(root: &Path, places: &[PathBuf]) -> Result<()> {
     }) {
         if let Some(shared) = linked_places(&other).into_iter().find(|place| places.contains(place)) {
             bail!(
-                "{} leads to {}, which the cluster in {} uses too\n  hint: remove that link from the copy. --tablespace-map gives a tablespace another place.",
-                root.display(),
-                shared.display(),
-                other.display()
+                refused!(
+                    "{} leads to {}, which the cluster in {} uses too",
+                    root.display(),
+                    shared.display(),
+                    other.display()
+                )
+                .with_hint(
+                    "remove that link from the copy. --tablespace-map gives a tablespace another place."
+                )
             );
         }
     }

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use pgreel_datadir::ControlFile;
 
 use super::conf::{self, Configuration};
-use super::plan::Plan;
-use super::{Action, Request, Target};
-use crate::text::{postgres_time, server_command};
+use super::{Action, Request};
+use crate::text::server_command;
+use pgreel_history::{Plan, Target, postgres_time};
 
 /// They would lead the copy to the original's files.
 const PATHS: [&str; 5] = ["data_directory", "hba_file", "ident_file", "external_pid_file", "config_file"];
@@ -35,7 +35,6 @@ const SUBSCRIPTIONS: &str = "global/6100";
 #[derive(Default)]
 pub(super) struct Changes {
     pub notes: Vec<String>,
-    pub warnings: Vec<String>,
 }
 
 /// `control` is the backup's.
@@ -85,21 +84,24 @@ pub(super) fn configure(
     let is_on = |name: &str| {
         values.get(name).map(|value| !matches!(value.to_lowercase().as_str(), "off" | "false" | "no" | "0"))
     };
-    if !request.archive && !request.standby {
+    if !request.role.archive && !request.role.standby {
         set("archive_mode", b"off");
         changes.notes.push(
             "turned archiving off; --archive keeps it on, for a server that replaces the original".into(),
         );
     }
     let is_set = |name: &str| values.get(name).is_some_and(|value| !value.is_empty());
-    if request.archive
+    if request.role.archive
         && (is_on("archive_mode") != Some(true) || !(is_set("archive_library") || is_set("archive_command")))
     {
         set("archive_mode", b"on");
         set("archive_library", b"");
-        set("archive_command", &[server_command(&request.program), b" wal push %p".to_vec()].concat());
+        set(
+            "archive_command",
+            &[server_command(&request.resources.program), b" wal push %p".to_vec()].concat(),
+        );
         changes.notes.push("turned archiving to this repository on, since the backup's configuration lacks it; `pgreel setup` switches to the module".into());
-    } else if request.archive {
+    } else if request.role.archive {
         changes.notes.push("kept the original's archiver. `pgreel check` proves that it works here, and `pgreel setup --replace` mends it".into());
     }
     if is_on("ssl") == Some(true)
@@ -120,47 +122,46 @@ pub(super) fn configure(
     }
     // A session can have turned this on for itself, and recovery panics without it.
     let is_in_place = |entry: fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-    let tablespaces = crate::datadir::if_there(fs::read_dir(root.join("pg_tblspc")))?;
+    let tablespaces = pgreel_base::if_there(fs::read_dir(root.join("pg_tblspc")))?;
     if plan.survey.has_in_place_tablespace || tablespaces.into_iter().flatten().flatten().any(is_in_place) {
         set("allow_in_place_tablespaces", b"on");
     }
-    if request.action == Action::Pause && is_on("hot_standby") == Some(false) {
+    if request.role.action == Action::Pause && is_on("hot_standby") == Some(false) {
         set("hot_standby", b"on");
     }
-    if let Some(primary) = &request.primary {
+    if let Some(primary) = &request.role.primary {
         set("primary_conninfo", primary.as_bytes());
     }
     for (name, value) in recovery_settings(request, plan) {
         set(name, &value);
     }
     append(&root.join(conf::AUTO), &lines)?;
-    append(&root.join(if request.standby { "standby.signal" } else { "recovery.signal" }), b"")?;
+    append(&root.join(if request.role.standby { "standby.signal" } else { "recovery.signal" }), b"")?;
 
-    if fs::metadata(root.join(SUBSCRIPTIONS)).is_ok_and(|file| file.len() > 0) && !request.standby {
-        changes.warnings.push(
+    if fs::metadata(root.join(SUBSCRIPTIONS)).is_ok_and(|file| file.len() > 0) && !request.role.standby {
+        tracing::warn!(
             "this cluster has had subscriptions. Once promoted, the copy takes changes from their slots, which the original then \
              misses. To prevent that, start it with max_logical_replication_workers = 0"
-                .into(),
         );
     }
     Ok(changes)
 }
 
 fn recovery_settings(request: &Request, plan: &Plan) -> Vec<(&'static str, Vec<u8>)> {
-    let cluster = &plan.route.cluster;
-    let follows_on = request.standby && plan.target == Target::Latest;
-    let mut words = request.program.clone();
+    let cluster = &plan.wal.cluster;
+    let follows_on = request.role.standby && plan.target == Target::Latest;
+    let mut words = request.resources.program.clone();
     words.extend(["--cluster", &cluster.identity().system_id.to_string(), "wal", "fetch"].map(Into::into));
     if !follows_on {
         words.extend([
             "--until".into(),
-            cluster.name_of(plan.route.segment(plan.last_segment())).to_string().into(),
+            cluster.name_of(plan.wal.segment(plan.last_segment())).to_string().into(),
         ]);
     }
-    let timeline = if follows_on && plan.is_latest && request.timeline.is_none() {
+    let timeline = if follows_on && plan.is_latest && request.goal.timeline.is_none() {
         "latest".into()
     } else {
-        plan.route.history.timeline().to_string()
+        plan.wal.history.timeline().to_string()
     };
     let mut settings = vec![
         ("restore_command", [server_command(&words), b" %f %p".to_vec()].concat()),
@@ -171,7 +172,7 @@ fn recovery_settings(request: &Request, plan: &Plan) -> Vec<(&'static str, Vec<u
         // Left in place, these settings would derail every standby that is cloned from the promoted server.
         settings.push((
             "recovery_end_command",
-            [server_command(&request.program), b" forget-recovery".to_vec()].concat(),
+            [server_command(&request.resources.program), b" forget-recovery".to_vec()].concat(),
         ));
     }
     let (name, value) = match &plan.target {
@@ -182,7 +183,7 @@ fn recovery_settings(request: &Request, plan: &Plan) -> Vec<(&'static str, Vec<u
         Target::Xid(xid) => ("recovery_target_xid", xid.to_string()),
         Target::Name(name) => ("recovery_target_name", name.clone()),
     };
-    let action = match request.action {
+    let action = match request.role.action {
         Action::Promote => "promote",
         Action::Pause => "pause",
         Action::Shutdown => "shutdown",

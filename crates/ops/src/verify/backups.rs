@@ -1,4 +1,4 @@
-//! Every pack, and every extent of every backup against the hash that its map names.
+//! Every pack, and every page of every backup against the hash that its map names.
 //!
 //! Packs are decoded once, a batch at a time, into a table of what each slot holds. Then all maps are held against it.
 
@@ -7,14 +7,15 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use pgreel_base::{Error, lock, parallel};
+use pgreel_history::Inventory;
 use pgreel_repo::backup::{
-    BackupId, EXTENT_SIZE, Entry, ExtentHash, FileMap, ListedPack, MapId, Node, PackId, Packs,
+    BackupId, Entry, FileMap, ListedPack, MapId, Node, PAGE_SIZE, PackId, Packs, PageHash,
 };
-use pgreel_repo::{Error, Held, Kind};
+use pgreel_repo::{ObjectEntry, ObjectKind};
 
 use super::Check;
-use crate::notes::DamagedPack;
-use crate::{Inventory, lock, parallel};
+use pgreel_repo::notes::DamagedPack;
 
 /// The table of this many packs takes at most 512 MB, and a quarter of that for usual data.
 const BATCH: usize = 8192;
@@ -35,7 +36,7 @@ struct Audit<'a> {
 pub(super) fn check(
     check: &Check,
     inventory: &Inventory,
-    objects: &[Held],
+    objects: &[ObjectEntry],
 ) -> Result<BTreeMap<BackupId, String>> {
     let (cluster, mut broken) = (check.cluster, BTreeMap::new());
     for (id, error) in &inventory.unreadable {
@@ -63,7 +64,7 @@ pub(super) fn check(
     }
     let maps = std::mem::take(&mut *lock(&audit.maps));
     check.read_back(
-        objects.iter().filter(|held| matches!(held.kind, Kind::Map(id) if !maps.contains_key(&id))),
+        objects.iter().filter(|object| matches!(object.kind, ObjectKind::Map(id) if !maps.contains_key(&id))),
     )?;
 
     let damaged: BTreeSet<String> = lock(&audit.damaged_packs).iter().map(PackId::to_string).collect();
@@ -75,7 +76,7 @@ pub(super) fn check(
 }
 
 /// Never 0.
-fn fingerprint(hash: &ExtentHash, len: usize) -> u64 {
+fn fingerprint(hash: &PageHash, len: usize) -> u64 {
     (u128::from_le_bytes(*hash) as u64 ^ (len as u64) << 1) | 1
 }
 
@@ -83,9 +84,9 @@ impl Audit<'_> {
     /// Returns the pack's part of the table, if this is the generation that a restore reads.
     fn read_pack(&self, pack: &ListedPack) -> Result<Option<(PackId, Vec<u64>)>> {
         let (cluster, mut slots) = (self.check.cluster, Vec::new());
-        let scanned = cluster.scan_pack(pack, |slot, extent, _| {
+        let scanned = cluster.scan_pack(pack, |slot, page, _| {
             slots.resize(slots.len().max(slot as usize + 1), 0);
-            slots[slot as usize] = fingerprint(&cluster.hash_extent(extent), extent.len());
+            slots[slot as usize] = fingerprint(&cluster.hash_page(page), page.len());
         });
         self.check.progress.advance(pack.stored_bytes);
         let is_newest = self.packs.get(pack.id).is_some_and(|newest| newest.generation == pack.generation);
@@ -125,24 +126,22 @@ impl Audit<'_> {
 
     fn file(&self, map: &FileMap, size: u64) -> Result<Option<String>> {
         let (cluster, faults) = (self.check.cluster, &self.check.faults);
-        let extents = match cluster.load_map(map, size) {
+        let pages = match cluster.load_map(map, size) {
             Err(error) if error.is_loss() => return Ok(Some(faults.add(&error))),
-            extents => extents?,
+            pages => pages?,
         };
         let mut lacking = BTreeSet::new();
-        for (offset, extent) in (0..).step_by(EXTENT_SIZE).zip(extents) {
-            let (pack, len) = (extent.address.pack, u64::min(size - offset, EXTENT_SIZE as u64) as usize);
+        for (offset, page) in (0..).step_by(PAGE_SIZE).zip(pages) {
+            let (pack, len) = (page.address.pack, u64::min(size - offset, PAGE_SIZE as u64) as usize);
             let sound = match self.table.get(&pack) {
-                Some(slots) => {
-                    slots.get(extent.address.slot as usize) == Some(&fingerprint(&extent.hash, len))
-                }
+                Some(slots) => slots.get(page.address.slot as usize) == Some(&fingerprint(&page.hash, len)),
                 None => self.packs.get(pack).is_some(),
             };
             lacking.extend((!sound).then_some(pack));
         }
         let error = |pack| match self.packs.get(pack) {
             Some(_) => self.packs.misfit(pack),
-            None => Error::Missing { key: cluster.pack_key(pack, 0) },
+            None => Error::missing(cluster.pack_key(pack, 0)),
         };
         let keys: Vec<String> = lacking.iter().map(|&pack| faults.add(&error(pack))).collect();
         lock(&self.damaged_packs).extend(lacking);

@@ -10,15 +10,16 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use pgreel_base::{Error, Progress, lock, parallel};
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::{Cluster, Error, Held, Kind, Note, Repository, Role, SystemId, Work};
+use pgreel_repo::{Cluster, Note, ObjectEntry, ObjectKind, Repository, Role, SystemId, Work};
 use pgreel_wal::Timeline;
 use serde::Serialize;
 
-use crate::coverage::Coverage;
-use crate::notes::{self, LAST, Pin, Verification};
-use crate::status::{DamagedSegment, Gap, Loss, Reach, TimelineStatus};
-use crate::{Progress, choose_cluster, holdings, lock, parallel};
+use crate::choose_cluster;
+use pgreel_history::ClusterHistory;
+use pgreel_history::{BackupProblem, DamagedSegment, Gap, Loss, Reach, TimelineStatus};
+use pgreel_repo::notes::{self, LAST, Pin, Verification};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -78,7 +79,7 @@ pub fn verify(repository: &Repository, wanted: Option<SystemId>, progress: &dyn 
     let (faults, ids) = (Faults::default(), repository.cluster_ids()?);
     faults.note(repository.check_keyring())?;
     if faults.note(repository.first_cluster())? == Some(None) && !ids.is_empty() {
-        faults.note::<()>(Err(Error::Missing { key: "first-cluster".into() }))?;
+        faults.note::<()>(Err(Error::missing("first-cluster")))?;
     }
     let mut clusters = Vec::new();
     if wanted.is_some() {
@@ -103,20 +104,25 @@ impl Check<'_> {
         let _lease = cluster.lease(Work::Verify).inspect_err(|error| tracing::debug!("no lease: {error}"));
         let pins = notes::backups_with::<Pin>(cluster)?;
         // Backups first: all that a listed one uses is then among the objects.
-        let mut coverage = Coverage::take(cluster)?;
-        let objects = holdings::list(cluster)?;
-        let stored_bytes = objects.iter().map(|held| held.size).sum();
+        let mut history = ClusterHistory::take(cluster)?;
+        let objects = cluster.objects()?;
+        let stored_bytes = objects.iter().map(|object| object.size).sum();
         self.progress.begin("verifying", stored_bytes);
 
-        let stands_alone = |held: &&Held| {
-            matches!(held.kind, Kind::Other | Kind::Draft | Kind::Wal(_, Role::Superseded | Role::DamageNote))
+        let stands_alone = |object: &&ObjectEntry| {
+            matches!(
+                object.kind,
+                ObjectKind::Other
+                    | ObjectKind::Draft
+                    | ObjectKind::Wal(_, Role::Superseded | Role::DamageNote)
+            )
         };
         self.read_back(objects.iter().filter(stands_alone))?;
-        coverage.damage = wal::check(&self, &coverage, &objects)?;
-        coverage.verification = None;
-        let mut broken = coverage.broken_backups();
-        let mut damaged = backups::check(&self, &coverage.inventory, &objects)?;
-        let inventory = &coverage.inventory;
+        wal::check(&self, &mut history, &objects)?;
+        history.failed.retain(|_, problem| !matches!(problem, BackupProblem::Damaged(_)));
+        let mut broken = history.broken_backups();
+        let mut damaged = backups::check(&self, &history.inventory, &objects)?;
+        let inventory = &history.inventory;
         let listed = inventory.backups.iter().map(|info| &info.id);
         let listed: BTreeSet<_> = listed.chain(inventory.unreadable.iter().map(|(id, _)| id)).collect();
         for id in pins.iter().filter(|id| !listed.contains(id)) {
@@ -124,20 +130,20 @@ impl Check<'_> {
         }
         // Faults of WAL are not listed in the note: they have their own, which a repair removes at once.
         let noted = damaged.keys().cloned().collect();
-        broken.extend(damaged);
+        broken.extend(damaged.into_iter().map(|(id, reason)| (id, BackupProblem::Damaged(reason))));
 
-        let Reach { timelines, gaps, damage } = Reach::of(&coverage, &broken)?;
+        let Reach { timelines, gaps, damage } = Reach::of(&history, &broken)?;
         let dated = inventory.backups.iter().filter_map(|info| {
             let (id, problem) = broken.remove_entry(&info.id)?;
-            Some(BrokenBackup { id, problem, loss: loss_of(info, &coverage, &timelines) })
+            Some(BrokenBackup { id, problem: problem.to_string(), loss: loss_of(info, &history, &timelines) })
         });
         let mut broken_backups: Vec<BrokenBackup> = dated.collect();
         broken_backups.extend(broken.into_iter().map(|(id, problem)| BrokenBackup {
             id,
-            problem,
+            problem: problem.to_string(),
             loss: None,
         }));
-        let (faults, missing_histories) = (self.faults.take(), coverage.without_history.clone());
+        let (faults, missing_histories) = (self.faults.take(), history.without_history.clone());
         let counts = [faults.len(), broken_backups.len(), missing_histories.len(), gaps.len(), damage.len()];
         let sound = counts == [0; 5];
         cluster.repository().confirm_present()?;
@@ -162,10 +168,10 @@ impl Check<'_> {
     }
 
     /// Checks objects for which nothing else has a use.
-    fn read_back<'a>(&self, objects: impl Iterator<Item = &'a Held> + Send) -> Result<()> {
-        parallel::map(objects, self.cluster.repository().transfers(), |held| {
-            self.progress.advance(held.size);
-            self.faults.note(self.cluster.check(held))
+    fn read_back<'a>(&self, objects: impl Iterator<Item = &'a ObjectEntry> + Send) -> Result<()> {
+        parallel::map(objects, self.cluster.repository().transfers(), |object| {
+            self.progress.advance(object.size);
+            self.faults.note(self.cluster.check(object))
         })?;
         Ok(())
     }
@@ -183,8 +189,8 @@ impl Check<'_> {
 }
 
 /// The span that only this backup could have restored.
-fn loss_of(backup: &BackupInfo, coverage: &Coverage, timelines: &[TimelineStatus]) -> Option<Loss> {
-    let leading = coverage.lines.iter().zip(timelines).filter(|(line, _)| line.route.leads_from(backup));
+fn loss_of(backup: &BackupInfo, history: &ClusterHistory, timelines: &[TimelineStatus]) -> Option<Loss> {
+    let leading = history.timelines.iter().zip(timelines).filter(|(line, _)| line.leads_from(backup));
     let covers = |status: &TimelineStatus| {
         status.windows.iter().any(|window| (window.start_lsn..=window.end_lsn).contains(&backup.end_lsn))
     };
@@ -197,7 +203,7 @@ fn loss_of(backup: &BackupInfo, coverage: &Coverage, timelines: &[TimelineStatus
 
 impl Faults {
     /// Takes note of damage, and passes on any other error.
-    fn note<T>(&self, result: pgreel_repo::Result<T>) -> pgreel_repo::Result<Option<T>> {
+    fn note<T>(&self, result: pgreel_base::Result<T>) -> pgreel_base::Result<Option<T>> {
         match result {
             Err(error) if error.is_loss() => {
                 self.add(&error);
@@ -209,13 +215,9 @@ impl Faults {
 
     /// Returns the object's key.
     fn add(&self, loss: &Error) -> String {
-        let (key, problem) = match loss {
-            Error::Damaged { key, reason } => (key.clone(), reason.clone()),
-            Error::Missing { key } => (key.clone(), "it is missing".into()),
-            other => (String::new(), other.to_string()),
-        };
-        lock(&self.0).entry(key.clone()).or_insert(problem);
-        key
+        let (key, problem) = loss.lost_object().unwrap_or(("", loss.message()));
+        lock(&self.0).entry(key.to_owned()).or_insert_with(|| problem.to_owned());
+        key.to_owned()
     }
 
     fn take(&self) -> Vec<Fault> {

@@ -8,12 +8,13 @@ use std::path::Path;
 use std::str::FromStr;
 
 use jiff::Timestamp;
+use pgreel_base::{Error, Result, random, refused};
 use pgreel_wal::{Lsn, Timeline};
 use serde::{Deserialize, Serialize};
 
 use super::FileMap;
+use crate::Cluster;
 use crate::object::{from_binary, to_binary, to_json};
-use crate::{Cluster, Error, Result, random};
 
 /// Room for tens of millions of files.
 const MAX_LEN: u64 = 4 << 30;
@@ -71,7 +72,7 @@ impl TryFrom<String> for BackupId {
 pub enum BackupKind {
     /// Shares nothing with earlier backups.
     Full,
-    /// Shares the extents that did not change since its parent.
+    /// Shares the pages that did not change since its parent.
     Incremental,
     /// Made from its parent and WAL, without a server.
     Synthetic,
@@ -178,17 +179,17 @@ fn check(entries: &[Entry]) -> Result<(), String> {
 }
 
 impl Cluster {
-    fn manifest_key(&self, id: &BackupId) -> String {
+    pub fn manifest_key(&self, id: &BackupId) -> String {
         self.key(format_args!("backups/{id}"))
     }
 
     /// Makes a backup exist. Its packs, maps and WAL must be durable already.
     pub fn publish(&self, manifest: &Manifest) -> Result<()> {
-        check(&manifest.entries).map_err(Error::Refused)?;
+        check(&manifest.entries).map_err(|problem| refused!("{problem}"))?;
         let key = self.manifest_key(&manifest.info.id);
         let frames = self.shared().encode_all(&key, &to_binary(&manifest.entries));
         let created = self.shared().create(&key, &to_json(&manifest.info), &frames)?;
-        created.map(drop).ok_or_else(|| Error::Refused(format!("backup {} exists already", manifest.info.id)))
+        created.map(drop).ok_or_else(|| refused!("backup {} exists already", manifest.info.id))
     }
 
     /// The ids of all backups, whether they can be read or not.
@@ -204,7 +205,7 @@ impl Cluster {
 
     pub fn backup_info(&self, id: &BackupId) -> Result<BackupInfo> {
         let key = self.manifest_key(id);
-        self.shared().head(&key)?.ok_or(Error::Missing { key })?.json()
+        self.shared().head(&key)?.ok_or(Error::missing(key))?.json()
     }
 
     pub fn manifest(&self, id: &BackupId) -> Result<Manifest> {

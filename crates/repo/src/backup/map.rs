@@ -1,19 +1,20 @@
-//! Where the extents of one file are.
+//! Where the pages of one file are.
 
 use std::fmt;
 
+use pgreel_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{EXTENT_SIZE, PackId};
+use super::{PAGE_SIZE, PackId};
+use crate::Cluster;
 use crate::object::{from_binary, to_binary};
-use crate::{Cluster, Error, Result};
 
-/// A file with more extents has its map in an object of its own, which backups share while the file is unchanged.
+/// A file with more pages has its map in an object of its own, which backups share while the file is unchanged.
 const MOST_INLINE: usize = 128;
 
-pub type ExtentHash = [u8; 16];
+pub type PageHash = [u8; 16];
 
-/// An extent's place. It stays the same when the pack is rewritten without its dead extents.
+/// A page's place. It stays the same when the pack is rewritten without its dead pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub pack: PackId,
@@ -21,8 +22,8 @@ pub struct Address {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extent {
-    pub hash: ExtentHash,
+pub struct Page {
+    pub hash: PageHash,
     pub address: Address,
 }
 
@@ -42,7 +43,7 @@ impl fmt::Display for MapId {
     }
 }
 
-/// How a manifest holds the extents of a file.
+/// How a manifest holds the pages of a file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FileMap {
     Inline(EncodedMap),
@@ -51,22 +52,22 @@ pub enum FileMap {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EncodedMap {
-    /// A first address, and how many extents lie in consecutive slots from there.
+    /// A first address, and how many pages lie in consecutive slots from there.
     runs: Vec<(Address, u32)>,
-    hashes: Vec<ExtentHash>,
+    hashes: Vec<PageHash>,
 }
 
 impl EncodedMap {
-    fn of(extents: &[Extent]) -> EncodedMap {
-        let follows = |a: &Extent, b: &Extent| {
+    fn of(pages: &[Page]) -> EncodedMap {
+        let follows = |a: &Page, b: &Page| {
             a.address.pack == b.address.pack && a.address.slot.checked_add(1) == Some(b.address.slot)
         };
-        let runs = extents.chunk_by(follows).map(|run| (run[0].address, run.len() as u32)).collect();
-        EncodedMap { runs, hashes: extents.iter().map(|extent| extent.hash).collect() }
+        let runs = pages.chunk_by(follows).map(|run| (run[0].address, run.len() as u32)).collect();
+        EncodedMap { runs, hashes: pages.iter().map(|page| page.hash).collect() }
     }
 
-    fn extents(&self, size: u64) -> Option<Vec<Extent>> {
-        let count = size.div_ceil(EXTENT_SIZE as u64);
+    fn pages(&self, size: u64) -> Option<Vec<Page>> {
+        let count = size.div_ceil(PAGE_SIZE as u64);
         if self.hashes.len() as u64 != count
             || self.runs.iter().map(|&(_, len)| u64::from(len)).sum::<u64>() != count
         {
@@ -80,14 +81,14 @@ impl EncodedMap {
                 .iter()
                 .flat_map(run)
                 .zip(&self.hashes)
-                .map(|(address, &hash)| Extent { hash, address })
+                .map(|(address, &hash)| Page { hash, address })
                 .collect(),
         )
     }
 }
 
 impl Cluster {
-    pub fn hash_extent(&self, content: &[u8]) -> ExtentHash {
+    pub fn hash_page(&self, content: &[u8]) -> PageHash {
         *self.shared().secrets.hash(content).first_chunk().expect("half of a hash")
     }
 
@@ -95,15 +96,15 @@ impl Cluster {
         self.key(format_args!("maps/{id}"))
     }
 
-    /// The map of these extents, with the number of bytes that had to be stored for it. `known` is a map that was
+    /// The map of these pages, with the number of bytes that had to be stored for it. `known` is a map that was
     /// just read back, and need not be written again.
-    pub fn store_map(&self, extents: &[Extent], known: Option<&FileMap>) -> Result<(FileMap, u64)> {
-        let encoded = EncodedMap::of(extents);
-        if extents.len() <= MOST_INLINE {
+    pub fn store_map(&self, pages: &[Page], known: Option<&FileMap>) -> Result<(FileMap, u64)> {
+        let encoded = EncodedMap::of(pages);
+        if pages.len() <= MOST_INLINE {
             return Ok((FileMap::Inline(encoded), 0));
         }
         let content = to_binary(&encoded);
-        let id = MapId(self.hash_extent(&content));
+        let id = MapId(self.hash_page(&content));
         let (map, key) = (FileMap::Shared(id), self.map_key(id));
         if known == Some(&map) {
             return Ok((map, 0));
@@ -112,16 +113,16 @@ impl Cluster {
         Ok((map, self.shared().replace(&key, &[], &self.shared().encode_all(&key, &content))?))
     }
 
-    /// The extents of a file of `size` bytes.
-    pub fn load_map(&self, map: &FileMap, size: u64) -> Result<Vec<Extent>> {
+    /// The pages of a file of `size` bytes.
+    pub fn load_map(&self, map: &FileMap, size: u64) -> Result<Vec<Page>> {
         let misfit = |key: &str| Error::damaged(key, "a map does not fit the size of its file");
         match map {
-            FileMap::Inline(encoded) => encoded.extents(size).ok_or_else(|| misfit("a manifest")),
+            FileMap::Inline(encoded) => encoded.pages(size).ok_or_else(|| misfit("a manifest")),
             FileMap::Shared(id) => {
                 let key = self.map_key(*id);
-                let limit = size / EXTENT_SIZE as u64 * 40 + 64;
+                let limit = size / PAGE_SIZE as u64 * 40 + 64;
                 let content = self.shared().decode_all(&self.shared().required(&key)?, limit)?;
-                from_binary::<EncodedMap>(&key, &content)?.extents(size).ok_or_else(|| misfit(&key))
+                from_binary::<EncodedMap>(&key, &content)?.pages(size).ok_or_else(|| misfit(&key))
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Backups.
 //!
-//! Files are cut into [`Extent`]s of 8 kB. Those that the backup before does not have go into packs, and a
-//! [`Manifest`] says for every extent of every file where it is and what it hashes to. So each backup is complete by
+//! Files are cut into [`Page`]s of 8 kB. Those that the backup before does not have go into packs, and a
+//! [`Manifest`] says for every page of every file where it is and what it hashes to. So each backup is complete by
 //! itself, whichever run wrote the packs that it points into.
 
 mod manifest;
@@ -11,11 +11,11 @@ mod pack_reader;
 mod repack;
 
 pub use manifest::{BackupId, BackupInfo, BackupKind, Entry, Manifest, Node};
-pub use map::{Address, Extent, ExtentHash, FileMap, MapId};
+pub use map::{Address, FileMap, MapId, Page, PageHash};
 pub use pack::{PackId, PackWriter};
 pub use pack_reader::{ListedPack, Packs};
 pub use repack::Slots;
 
-/// The size of every extent but a file's last. It is one page, so that a changed page never drags its neighbours into
-/// an incremental backup, and an image in WAL replaces an extent without a read.
-pub const EXTENT_SIZE: usize = pgreel_wal::PAGE_SIZE;
+/// The size of every page but a file's last. It is one page, so that a changed page never drags its neighbours into
+/// an incremental backup, and an image in WAL replaces a page without a read.
+pub const PAGE_SIZE: usize = pgreel_wal::PAGE_SIZE;

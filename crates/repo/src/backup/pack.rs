@@ -1,16 +1,17 @@
-//! Writing packs: objects that hold many extents, each in a numbered slot.
+//! Writing packs: objects that hold many pages, each in a numbered slot.
 
 use std::fmt;
 
+use pgreel_base::{Result, random, refused};
 use pgreel_codec::Codec;
 use serde::{Deserialize, Serialize};
 
-use super::{Address, EXTENT_SIZE};
+use super::{Address, PAGE_SIZE};
+use crate::Cluster;
 use crate::frame::Frame;
 use crate::object::to_binary;
-use crate::{Cluster, Error, Result, random};
 
-/// Larger frames compress better, and smaller ones waste less when a single extent is wanted.
+/// Larger frames compress better, and smaller ones waste less when a single page is wanted.
 const FRAME_SIZE: usize = 2 << 20;
 const PACK_SIZE: usize = 8 << 20;
 /// No pack has more slots.
@@ -26,7 +27,7 @@ impl fmt::Display for PackId {
     }
 }
 
-/// Extents of one length in consecutive slots, one after the other in their frame.
+/// Pages of one length in consecutive slots, one after the other in their frame.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Run {
     pub first: u32,
@@ -66,17 +67,17 @@ impl PackBuilder {
     }
 
     /// Says whether this filled a frame.
-    pub(super) fn add(&mut self, slot: u32, extent: &[u8], is_page: bool) -> bool {
-        assert!(!extent.is_empty() && extent.len() <= EXTENT_SIZE);
-        let is_page = is_page && extent.len() == EXTENT_SIZE;
+    pub(super) fn add(&mut self, slot: u32, page: &[u8], is_page: bool) -> bool {
+        assert!(!page.is_empty() && page.len() <= PAGE_SIZE);
+        let is_page = is_page && page.len() == PAGE_SIZE;
         let open = &mut self.open[usize::from(is_page)];
         match open.runs.last_mut() {
-            Some(run) if run.first + run.count == slot && usize::from(run.len) == extent.len() => {
+            Some(run) if run.first + run.count == slot && usize::from(run.len) == page.len() => {
                 run.count += 1
             }
-            _ => open.runs.push(Run { first: slot, count: 1, len: extent.len() as u16 }),
+            _ => open.runs.push(Run { first: slot, count: 1, len: page.len() as u16 }),
         }
-        open.content.extend_from_slice(extent);
+        open.content.extend_from_slice(page);
         let full = open.content.len() >= FRAME_SIZE;
         if full {
             self.close_frame(is_page);
@@ -99,7 +100,7 @@ impl PackBuilder {
         self.close_frame(true);
         self.close_frame(false);
         let created = self.cluster.shared().create(&self.key, &to_binary(&self.index), &self.frames)?;
-        created.ok_or_else(|| Error::Refused(format!("{} exists already\n  hint: run this again.", self.key)))
+        created.ok_or_else(|| refused!("{} exists already", self.key).with_hint("run this again."))
     }
 }
 
@@ -121,15 +122,15 @@ impl Cluster {
 }
 
 impl PackWriter {
-    /// `is_page` says that the extent comes from a relation's file.
-    pub fn add(&mut self, extent: &[u8], is_page: bool) -> Result<Address> {
+    /// `is_page` says that the page comes from a relation's file.
+    pub fn add(&mut self, page: &[u8], is_page: bool) -> Result<Address> {
         let (next, pack) = self.current.get_or_insert_with(|| {
             let id = PackId(random());
             (Address { pack: id, slot: 0 }, PackBuilder::new(&self.cluster, id, 0))
         });
         let address = *next;
         next.slot += 1;
-        let grew = pack.add(address.slot, extent, is_page);
+        let grew = pack.add(address.slot, page, is_page);
         if next.slot == MAX_SLOTS
             || (grew && pack.frames.iter().map(|frame| frame.packed.len()).sum::<usize>() >= PACK_SIZE)
         {
@@ -150,7 +151,7 @@ impl PackWriter {
         self.stored_bytes
     }
 
-    /// Makes every extent durable, and returns the size of all packs.
+    /// Makes every page durable, and returns the size of all packs.
     pub fn finish(mut self) -> Result<u64> {
         self.flush().map(|()| self.stored_bytes)
     }

@@ -1,15 +1,16 @@
-//! Finding packs and reading extents from them.
+//! Finding packs and reading pages from them.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use pgreel_base::{Error, Result};
 
 use super::pack::{Index, MAX_SLOTS, Run};
-use super::{EXTENT_SIZE, Extent, FileMap, PackId};
+use super::{PAGE_SIZE, PackId};
+use crate::Cluster;
 use crate::object::{Head, from_binary};
-use crate::{Cluster, Error, Result};
 
-/// One version of a pack. A later generation holds the live extents of an earlier one, in the same slots.
+/// One version of a pack. A later generation holds the live pages of an earlier one, in the same slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListedPack {
     pub id: PackId,
@@ -27,7 +28,7 @@ pub struct Packs {
 impl Cluster {
     /// Every generation of every pack.
     pub fn list_packs(&self) -> Result<Vec<ListedPack>> {
-        let parse = |object: crate::Listed| {
+        let parse = |object: pgreel_store::Listed| {
             let (id, generation) = object.name.split_once('-')?;
             let id = PackId(hex::FromHex::from_hex(id).ok()?);
             Some(ListedPack {
@@ -73,12 +74,12 @@ impl Packs {
 
     pub(super) fn open(&self, id: PackId) -> Result<OpenPack> {
         let key = self.cluster.pack_key(id, self.get(id).map_or(0, |pack| pack.generation));
-        let head = self.cluster.shared().head(&key)?.ok_or_else(|| Error::Missing { key: key.clone() })?;
+        let head = self.cluster.shared().head(&key)?.ok_or_else(|| Error::missing(&key))?;
         let index: Index = from_binary(&key, &head.meta)?;
         let sane = |run: &Run| {
             run.first < MAX_SLOTS
                 && run.count <= MAX_SLOTS - run.first
-                && (1..=EXTENT_SIZE).contains(&run.len.into())
+                && (1..=PAGE_SIZE).contains(&run.len.into())
         };
         let total =
             |runs: &[Run]| runs.iter().map(|run| u64::from(run.count) * u64::from(run.len)).sum::<u64>();
@@ -107,7 +108,7 @@ impl Packs {
         let each_once =
             wanted.iter().flatten().all(|(position, _)| !std::mem::replace(&mut found[*position], true));
         if !each_once || found.contains(&false) {
-            return Err(Error::damaged(&head.key, "it lacks an extent that a backup needs").into());
+            return Err(Error::damaged(&head.key, "it lacks a page that a backup needs").into());
         }
         let needed = |places: &Vec<_>| !places.is_empty();
         let (Some(first), Some(last)) = (wanted.iter().position(needed), wanted.iter().rposition(needed))
@@ -115,10 +116,8 @@ impl Packs {
             return Ok(());
         };
         let (shared, span) = (self.cluster.shared(), head.span(first..last + 1));
-        let bytes = shared
-            .store
-            .get(&head.key, Some(span.clone()))?
-            .ok_or_else(|| Error::Missing { key: head.key.clone() })?;
+        let bytes =
+            shared.store.get(&head.key, Some(span.clone()))?.ok_or_else(|| Error::missing(&head.key))?;
         let mut content = Vec::new();
         for (frame, places) in wanted.iter().enumerate().filter(|(_, places)| needed(places)) {
             head.decode(
@@ -133,41 +132,10 @@ impl Packs {
         Ok(())
     }
 
-    /// Reads extents that are sorted by address, and checks each against its hash. `visit` gets each one's position
-    /// with its content.
-    pub fn read_extents(&self, extents: &[Extent], mut visit: impl FnMut(usize, &[u8])) -> Result<()> {
-        let mut first = 0;
-        for group in extents.chunk_by(|a, b| a.address.pack == b.address.pack) {
-            let (id, slots) = (group[0].address.pack, group.iter().map(|extent| extent.address.slot));
-            self.read(id, &slots.collect::<Vec<_>>(), |frame, places| {
-                places.iter().try_for_each(|(position, range)| {
-                    let content = &frame[range.clone()];
-                    let is_right = self.cluster.hash_extent(content) == group[*position].hash;
-                    is_right.then(|| visit(first + position, content)).ok_or_else(|| self.misfit(id))
-                })
-            })?;
-            first += group.len();
-        }
-        Ok(())
-    }
-
-    /// The content of a small file.
-    pub fn read_file(&self, map: &FileMap, size: u64) -> Result<Vec<u8>> {
-        let mut numbered: Vec<_> = self.cluster.load_map(map, size)?.into_iter().enumerate().collect();
-        numbered.sort_unstable_by_key(|(_, extent)| extent.address);
-        let (numbers, extents): (Vec<usize>, Vec<Extent>) = numbered.into_iter().unzip();
-        let mut file = vec![0; extents.len() * EXTENT_SIZE];
-        self.read_extents(&extents, |position, content| {
-            file[numbers[position] * EXTENT_SIZE..][..content.len()].copy_from_slice(content);
-        })?;
-        file.truncate(size as usize);
-        Ok(file)
-    }
-
     /// The error for a pack that is sound in itself, but holds something else than a map says.
     pub fn misfit(&self, id: PackId) -> Error {
         let key = self.cluster.pack_key(id, self.get(id).map_or(0, |pack| pack.generation));
-        Error::damaged(&key, "an extent is not the one that a backup names")
+        Error::damaged(&key, "a page is not the one that a backup names")
     }
 }
 

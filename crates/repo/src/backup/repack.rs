@@ -1,11 +1,12 @@
-//! Whole packs: reading them back, rewriting them without their dead extents, and removing them.
+//! Whole packs: reading them back, rewriting them without their dead pages, and removing them.
 
+use pgreel_base::{Error, Result};
 use pgreel_codec::Codec;
 
 use super::pack::{MAX_SLOTS, PackBuilder, Run};
 use super::pack_reader::OpenPack;
 use super::{ListedPack, Packs};
-use crate::{Cluster, Error, Result};
+use crate::Cluster;
 
 /// Some of a pack's slots, at a bit each.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -53,12 +54,11 @@ impl Cluster {
         Ok(used as f64 / all.max(1) as f64)
     }
 
-    /// Shows `visit` each slot with its extent, and whether that was coded as a page. It goes on past a damaged frame,
+    /// Shows `visit` each slot with its page, and whether that was coded as a page. It goes on past a damaged frame,
     /// as a restore that needs only the others would, and reports the damage at the end.
     pub fn scan_pack(&self, pack: &ListedPack, mut visit: impl FnMut(u32, &[u8], bool)) -> Result<()> {
         let (shared, OpenPack { head, index }) = (self.shared(), Packs::only(self, pack).open(pack.id)?);
-        let bytes =
-            shared.store.get(&head.key, None)?.ok_or_else(|| Error::Missing { key: head.key.clone() })?;
+        let bytes = shared.store.get(&head.key, None)?.ok_or_else(|| Error::missing(&head.key))?;
         let mut damage = head.check_len(bytes.len() as u64).err();
         let mut content = Vec::new();
         for (frame, runs) in index.iter().enumerate() {
@@ -79,8 +79,8 @@ impl Cluster {
             let (mut rest, is_page) = (content.as_slice(), head.frames[frame].codec == Codec::Pages.id());
             for run in runs {
                 for slot in run.first..run.first + run.count {
-                    let (extent, after) = rest.split_at(run.len.into());
-                    visit(slot, extent, is_page);
+                    let (page, after) = rest.split_at(run.len.into());
+                    visit(slot, page, is_page);
                     rest = after;
                 }
             }
@@ -100,17 +100,17 @@ impl Cluster {
         mut visit: impl FnMut(u32, &[u8], bool),
     ) -> Result<u128> {
         let (mut found, mut digest) = (Slots::default(), 0u128);
-        self.scan_pack(pack, |slot, extent, is_page| {
+        self.scan_pack(pack, |slot, page, is_page| {
             if live.contains(slot) {
                 found.insert(slot);
                 // A sum, since a rewritten pack may hold its frames in another order.
-                let hash = u128::from_le_bytes(self.hash_extent(extent));
+                let hash = u128::from_le_bytes(self.hash_page(page));
                 digest = digest.wrapping_add(hash.wrapping_mul(u128::from(slot) * 2 + 1));
-                visit(slot, extent, is_page);
+                visit(slot, page, is_page);
             }
         })?;
         if found != *live {
-            return Err(Error::damaged(&self.key_of_pack(pack), "it lacks an extent that a backup needs"));
+            return Err(Error::damaged(self.key_of_pack(pack), "it lacks a page that a backup needs"));
         }
         Ok(digest)
     }
@@ -121,11 +121,11 @@ impl Cluster {
         let next = ListedPack { generation: pack.generation.saturating_add(1), ..*pack };
         let mut builder = PackBuilder::new(self, next.id, next.generation);
         let digest =
-            self.scan_live(pack, live, |slot, extent, is_page| _ = builder.add(slot, extent, is_page))?;
+            self.scan_live(pack, live, |slot, page, is_page| _ = builder.add(slot, page, is_page))?;
         let size = builder.store()?;
         let fault = match self.check_pack(&next, live) {
             Ok(found) if found == digest => return Ok(size),
-            Ok(_) => Error::damaged(&self.key_of_pack(&next), "it does not hold what was written"),
+            Ok(_) => Error::damaged(self.key_of_pack(&next), "it does not hold what was written"),
             Err(error) => error,
         };
         // Readers take the newest generation, so one that is not known to be sound must not stay.

@@ -1,16 +1,19 @@
 //! What is in the archive.
 
 use jiff::Timestamp;
+use pgreel_base::Result;
 use pgreel_wal::{FileName, Segment, SegmentName, Timeline};
 
 use super::{StoredFile, segment_folder};
-use crate::{Cluster, Result};
+use crate::Cluster;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArchivedSegment {
     pub segment: Segment,
     /// With its parts.
     pub stored_bytes: u64,
+    /// Without them.
+    pub object_bytes: u64,
     /// When it was archived, by the store's clock.
     pub modified: Timestamp,
 }
@@ -34,6 +37,11 @@ impl Cluster {
         Ok(folders.iter().filter_map(|name| SegmentName::parse(&format!("{name}00000000"))).collect())
     }
 
+    pub fn folder_of(&self, segment: Segment) -> Folder {
+        let size = self.segment_size();
+        Segment { number: segment.number - segment.number % ((1 << 32) / size.bytes()), ..segment }.name(size)
+    }
+
     /// The segments in the same folder as this one, in order.
     pub fn segments_in(&self, folder: Folder) -> Result<Vec<ArchivedSegment>> {
         let mut segments: Vec<ArchivedSegment> = Vec::new();
@@ -46,6 +54,7 @@ impl Cluster {
                 _ if suffix.is_empty() => segments.push(ArchivedSegment {
                     segment,
                     stored_bytes: object.size,
+                    object_bytes: object.size,
                     modified: object.modified,
                 }),
                 Some(whole) if whole.segment == segment => whole.stored_bytes += object.size,

@@ -3,9 +3,9 @@
 //! A file is one object. If it is longer than a frame, the later frames are objects of their own, written first and
 //! named by their hash. So the file appears in one atomic step, and no object is ever larger than a frame.
 
+mod continuation;
 mod listing;
 mod read;
-mod seam;
 mod summary;
 mod tail;
 mod unfinished;
@@ -14,10 +14,10 @@ mod write;
 use pgreel_wal::{FileName, SegmentName};
 use serde::{Deserialize, Serialize};
 
+pub use continuation::{ContinuationRecord, Continuations};
 pub use listing::{ArchivedFile, ArchivedSegment};
 pub use read::StoredFile;
-pub use seam::{Seam, Seams};
-pub use summary::{Damage, Event, Facts, Happening, NOTABLE_CHANGES, Outcomes, Summarizer, Summary};
+pub use summary::{Damage, Event, Facts, NOTABLE_CHANGES, Outcomes, Summarizer, Summary, WalEventKind};
 pub use tail::{ListedTail, Tail, TailWriter};
 pub use unfinished::Unfinished;
 pub use write::{PreparedFile, Stored};

@@ -1,12 +1,13 @@
 //! Getting files and their summaries back.
 
+use pgreel_base::{Error, Result, refused};
 use pgreel_wal::{FileName, History, Segment, SegmentName, Timeline};
 
-use super::{Meta, Summarizer, Summary, Tail, summary};
+use super::{ArchivedSegment, Meta, Summarizer, Summary, Tail, summary};
+use crate::Cluster;
 use crate::frame::Content;
 use crate::object::from_binary;
 use crate::repository::Object;
-use crate::{Cluster, Error, Result};
 
 /// Far more than the history of any real timeline.
 const MAX_TEXT_LEN: u64 = 16 << 20;
@@ -35,10 +36,7 @@ impl Cluster {
     /// The segment so named in this cluster.
     pub fn segment(&self, name: SegmentName) -> Result<Segment> {
         name.segment(self.segment_size()).ok_or_else(|| {
-            Error::Refused(format!(
-                "{name} cannot be the name of a {} MB segment",
-                self.segment_size().bytes() >> 20
-            ))
+            refused!("{name} cannot be the name of a {} MB segment", self.segment_size().bytes() >> 20)
         })
     }
 
@@ -58,7 +56,7 @@ impl Cluster {
     /// Downloads a segment that is known to have been there.
     pub fn open_segment(&self, segment: Segment) -> Result<StoredFile> {
         let name = self.name_of(segment);
-        self.open(name)?.ok_or_else(|| Error::Missing { key: self.file_key(name) })
+        self.open(name)?.ok_or_else(|| Error::missing(self.file_key(name)))
     }
 
     pub(super) fn open_key(&self, name: FileName, key: &str) -> Result<Option<StoredFile>> {
@@ -91,9 +89,9 @@ impl Cluster {
     }
 
     /// Fails unless a segment's object has a sound head, which gives the length that it was listed with.
-    pub fn check_segment_head(&self, segment: Segment, listed_len: u64) -> Result<()> {
-        let key = self.file_key(self.name_of(segment));
-        self.shared().head(&key)?.ok_or(Error::Missing { key })?.check_len(listed_len)
+    pub fn check_segment_head(&self, archived: &ArchivedSegment) -> Result<()> {
+        let key = self.file_key(self.name_of(archived.segment));
+        self.shared().head(&key)?.ok_or(Error::missing(key))?.check_len(archived.object_bytes)
     }
 
     /// A timeline's ancestry, unless its history file is not in the archive.
@@ -106,7 +104,7 @@ impl Cluster {
         file.read_frame(0, &mut content)?;
         History::parse(timeline, &content)
             .map(Some)
-            .map_err(|error| Error::damaged(&self.file_key(file.name), error))
+            .map_err(|error| Error::damaged(self.file_key(file.name), error))
     }
 }
 

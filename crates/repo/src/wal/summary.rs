@@ -82,6 +82,13 @@ impl Note for Damage {
     const FOLDER: &str = "damage";
 }
 
+impl Damage {
+    /// Of a segment that begins at `start`, and whose stored copy has rotted.
+    pub fn unreadable(start: Lsn) -> Damage {
+        Damage { lsn: start, problem: "a stored copy that cannot be read".into() }
+    }
+}
+
 impl From<ReadError> for Damage {
     fn from(error: ReadError) -> Damage {
         Damage { lsn: error.lsn, problem: error.problem.to_string() }
@@ -117,12 +124,12 @@ pub struct Outcomes {
 pub struct Event {
     pub lsn: Lsn,
     pub end: Lsn,
-    pub what: Happening,
+    pub what: WalEventKind,
 }
 
 /// The order of the variants is part of the format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Happening {
+pub enum WalEventKind {
     /// `time` is when it began, rounded down to a second.
     Checkpoint {
         redo: Lsn,
@@ -208,12 +215,19 @@ impl Facts {
     /// The latest time that any of the records bears.
     pub fn latest_time(&self) -> Option<Timestamp> {
         let times = self.events.iter().filter_map(|event| match event.what {
-            Happening::Checkpoint { time, .. }
-            | Happening::RestorePoint { time, .. }
-            | Happening::Promotion { time, .. } => Some(time),
+            WalEventKind::Checkpoint { time, .. }
+            | WalEventKind::RestorePoint { time, .. }
+            | WalEventKind::Promotion { time, .. } => Some(time),
             _ => None,
         });
         times.chain(self.outcomes.as_ref().map(|outcomes| *outcomes.times.end())).max()
+    }
+
+    /// Where a server began to run with `wal_level = minimal`, if one did.
+    pub fn minimal_wal(&self) -> Option<Lsn> {
+        let is_minimal =
+            |event: &&Event| matches!(event.what, WalEventKind::Parameters { wal_level_minimal: true, .. });
+        self.events.iter().rfind(is_minimal).map(|event| event.lsn)
     }
 
     fn take_note(&mut self, xid: Xid) {
@@ -241,26 +255,28 @@ impl Facts {
             if outcome.committed && (outcome.invalidates || outcome.dropped().len() != 0 || is_large) {
                 self.take_note(xid);
             }
-        } else if let Some(what) = Happening::of(record)? {
+        } else if let Some(what) = WalEventKind::of(record)? {
             self.events.push(Event { lsn: record.lsn(), end: record.end(), what });
         }
         Ok(())
     }
 }
 
-impl Happening {
-    fn of(record: &Record) -> Result<Option<Happening>, Malformed> {
+impl WalEventKind {
+    fn of(record: &Record) -> Result<Option<WalEventKind>, Malformed> {
         Ok(Some(match (xlog::parse(record)?, tablespace::parse(record)?, database::parse(record)?) {
-            (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => Happening::Checkpoint {
+            (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => WalEventKind::Checkpoint {
                 redo: Lsn(checkpoint.redo.get()),
                 time: Timestamp::from_unix_micros(checkpoint.time.get().saturating_mul(1_000_000)),
             },
             (Some(Xlog::RestorePoint { time, name }), ..) => {
-                Happening::RestorePoint { name: name.to_vec(), time }
+                WalEventKind::RestorePoint { name: name.to_vec(), time }
             }
-            (Some(Xlog::BackupEnd { start }), ..) => Happening::BackupEnd { start },
-            (Some(Xlog::EndOfRecovery { time, timeline, .. }), ..) => Happening::Promotion { timeline, time },
-            (Some(Xlog::Parameters(set)), ..) => Happening::Parameters {
+            (Some(Xlog::BackupEnd { start }), ..) => WalEventKind::BackupEnd { start },
+            (Some(Xlog::EndOfRecovery { time, timeline, .. }), ..) => {
+                WalEventKind::Promotion { timeline, time }
+            }
+            (Some(Xlog::Parameters(set)), ..) => WalEventKind::Parameters {
                 limits: [
                     set.max_connections,
                     set.max_worker_processes,
@@ -272,10 +288,10 @@ impl Happening {
                 wal_level_minimal: set.wal_level == 0,
             },
             (_, Some(Tablespace::Create { oid, path }), _) => {
-                Happening::TablespaceCreated { oid, path: path.to_vec() }
+                WalEventKind::TablespaceCreated { oid, path: path.to_vec() }
             }
-            (_, Some(Tablespace::Drop { oid }), _) => Happening::TablespaceDropped { oid },
-            (.., Some(Database::Drop { database, .. })) => Happening::DatabaseDropped { oid: database },
+            (_, Some(Tablespace::Drop { oid }), _) => WalEventKind::TablespaceDropped { oid },
+            (.., Some(Database::Drop { database, .. })) => WalEventKind::DatabaseDropped { oid: database },
             _ => return Ok(None),
         }))
     }
@@ -342,7 +358,7 @@ impl Summarizer {
                 Err(error) => break error,
             }
         };
-        // A switch that straddles the edge leaves this segment with its last bytes and nothing else. The seam has the
+        // A switch that straddles the edge leaves this segment with its last bytes and nothing else. The next summary has the
         // last word on whether it was one.
         let after_switch = error.problem == Problem::Unwritten
             && self.summary.first.is_none()

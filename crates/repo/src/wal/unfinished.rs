@@ -1,9 +1,10 @@
 //! Segments that are not in the archive, but of which a streamed tail or a `.partial` file is.
 
+use pgreel_base::{Error, Result};
 use pgreel_wal::{FileName, Segment};
 
 use super::{Damage, StoredFile, Tail};
-use crate::{Cluster, Error, Result};
+use crate::Cluster;
 
 /// The longest sound beginning of a segment that the repository has.
 pub struct Unfinished {

@@ -2,14 +2,15 @@
 
 use std::io::Read;
 
+use pgreel_base::{Error, ErrorKind, Result, refused};
 use pgreel_codec::Codec;
-use pgreel_wal::FileName;
+use pgreel_wal::{FileName, Timeline};
 
 use super::{Meta, Summarizer, Summary, summary};
+use crate::Cluster;
 use crate::frame::{self, Content, Frame};
 use crate::object::to_binary;
 use crate::repository::Job;
-use crate::{Cluster, Error, Result};
 
 /// A file that is compressed and summarised, but not yet visible in the archive.
 pub struct PreparedFile {
@@ -36,6 +37,18 @@ pub enum Stored {
 }
 
 impl Cluster {
+    /// Archives a history file that a server has, unless one of that name is there.
+    pub fn store_history(&self, timeline: Timeline, content: &[u8]) -> Result<()> {
+        let name = FileName::History(timeline);
+        match self.prepare(name, content.len() as u64, &mut &*content)?.commit()? {
+            Stored::Created(_) | Stored::Identical => Ok(()),
+            Stored::Unreadable(error) => Err(error),
+            Stored::Different => Err(refused!("the server's {name} differs from the archived one").with_hint(format!(
+                "two servers have each begun a timeline {timeline}. Was a restored copy started with archiving on?"
+            ))),
+        }
+    }
+
     /// Reads a file of `len` bytes, one frame at a time.
     pub fn prepare(&self, name: FileName, len: u64, file: &mut impl Read) -> Result<PreparedFile> {
         let shared = self.shared();
@@ -51,8 +64,10 @@ impl Cluster {
         let mut next_frame = |len: u64| {
             let len = len.min(frame::MAX_LEN as u64) as usize;
             let Job { framer, buffer } = &mut *shared.jobs.take();
-            let buffer = crate::aligned(buffer, len);
-            file.read_exact(buffer).map_err(Error::Input)?;
+            let buffer = pgreel_base::aligned(buffer, len);
+            file.read_exact(buffer).map_err(|error| {
+                Error::new(ErrorKind::Unavailable, format!("cannot read the file: {error}"))
+            })?;
             summarizer.iter_mut().for_each(|summarizer| summarizer.feed(buffer));
             Ok(framer.encode(&shared.secrets, codec, buffer, &name.to_string()))
         };
@@ -111,18 +126,15 @@ impl PreparedFile {
             return Ok(Stored::Created(len + self.part_bytes));
         }
         let compare = || {
-            let stored =
-                self.cluster.open_key(self.name, &key)?.ok_or_else(|| Error::Missing { key: key.clone() })?;
+            let stored = self.cluster.open_key(self.name, &key)?.ok_or_else(|| Error::missing(&key))?;
             stored.check()?;
             Ok(if stored.contents() == self.contents() { Stored::Identical } else { Stored::Different })
         };
-        compare().or_else(|error| {
-            if matches!(error, Error::Damaged { .. } | Error::Missing { .. }) {
-                Ok(Stored::Unreadable(error))
-            } else {
-                Err(error)
-            }
-        })
+        compare().or_else(
+            |error: Error| {
+                if error.is_loss() { Ok(Stored::Unreadable(error)) } else { Err(error) }
+            },
+        )
     }
 
     /// Takes the place of the copy that is there, which is kept byte for byte under `superseded/`.

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 
 use crate::output;
 use crate::settings::Settings;
-pub use text::{cost, damage_line, gap_line, history_line, moment};
+pub use text::{cost, damage_line, gap_line, history_line, span};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
-use jiff::Timestamp;
-use pgreel_ops::status::{BackupStatus, ClusterStatus, DamagedSegment, Gap, Loss, Status, TimelineStatus};
+use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
+use pgreel_history::{DamagedSegment, Gap, Loss, Rival, TimelineStatus, Window};
+use pgreel_ops::status::{BackupStatus, ClusterStatus, Status};
 use pgreel_wal::Timeline;
 
-use crate::output::bytes;
+use crate::output::{bytes, counted};
 
 /// The width of a timeline's drawing.
 const CELLS: usize = 60;
@@ -127,9 +128,8 @@ fn details(line: &TimelineStatus) -> Vec<String> {
     let fork = line.parent.zip(line.fork_lsn);
     let mut lines =
         Vec::from_iter(fork.map(|(parent, lsn)| format!("branched off timeline {parent} at {lsn}")));
-    lines.extend(line.windows.iter().map(|it| {
-        format!("{} to {} ({} to {})", moment(it.start_time), moment(it.end_time), it.start_lsn, it.end_lsn)
-    }));
+    lines.extend(line.windows.iter().map(|it| format!("{} ({} to {})", span(it), it.start_lsn, it.end_lsn)));
+    lines.extend(line.abandoned.then(|| "abandoned".into()));
     lines.extend(line.windows.is_empty().then(|| "no backup leads here".into()));
     lines.extend(line.unfinished_segment.iter().map(|name| format!("ends in the unfinished segment {name}")));
     lines
@@ -141,14 +141,44 @@ fn problems(cluster: &ClusterStatus) -> Vec<String> {
     });
     let unreadable =
         cluster.unreadable_backups.iter().map(|id| format!("backup {id} has a damaged manifest"));
+    let rivals = cluster.competing_timelines.iter().map(rival_line);
+    let corrupt = cluster.backups.last().map(|backup| &backup.info).filter(|info| info.corrupt_pages > 0);
+    let corrupt = corrupt.map(|info| {
+        format!(
+            "backup {} holds {} that the server had corrupt",
+            info.id,
+            counted(info.corrupt_pages, "page")
+        )
+    });
     let histories = cluster.missing_histories.iter().map(history_line);
     let wal = cluster.gaps.iter().map(gap_line).chain(cluster.damage.iter().map(damage_line));
-    let mut lines: Vec<String> = broken.chain(unreadable).chain(histories).chain(wal).collect();
+    let mut lines: Vec<String> =
+        rivals.chain(corrupt).chain(broken).chain(unreadable).chain(histories).chain(wal).collect();
     if lines.len() > MOST_FAULTS {
         let more = lines.split_off(MOST_FAULTS).len();
         lines.push(format!("and {more} more, which --json lists"));
     }
     lines
+}
+
+fn rival_line(rival: &Rival) -> String {
+    format!(
+        "timelines {} and {} compete: {0} was written at {}, after {1} began at {}. `pgreel timeline abandon N` marks the stray",
+        rival.timeline,
+        rival.newer_timeline,
+        moment(rival.last_write_time),
+        moment(rival.newer_start_time)
+    )
+}
+
+/// Both ends are rounded inwards, so that `restore --time` reaches them. A window that holds no whole second is exact.
+pub fn span(window: &Window) -> String {
+    match window.start_time.round(TimestampRound::new().smallest(Unit::Second).mode(RoundMode::Ceil)) {
+        Ok(start) if start <= window.end_time => format!("{} to {}", moment(start), moment(window.end_time)),
+        _ => [window.start_time, window.end_time]
+            .map(|time| time.strftime("%Y-%m-%d %H:%M:%S%.fZ").to_string())
+            .join(" to "),
+    }
 }
 
 pub fn history_line(timeline: &Timeline) -> String {

@@ -20,8 +20,7 @@ pub(super) use tables::Tables;
 
 use super::Source;
 use super::source::Place;
-use crate::is_loss;
-use crate::restore::Base;
+use pgreel_snapshot::Snapshot;
 use row::{Change, State};
 use tables::{FileId, Version};
 
@@ -99,7 +98,7 @@ impl Source {
                 match self.load(backup, &mut Tables::default(), |file| (files.insert(file), false).1) {
                     Ok(()) => seeded = run,
                     // The follower says so, if it comes to need this backup.
-                    Err(error) if is_loss(&error) => {}
+                    Err(error) if crate::describe(&error).is_loss() => {}
                     Err(error) => return Err(error),
                 }
             }
@@ -126,9 +125,9 @@ impl Source {
         mut wanted: impl FnMut(u32) -> bool,
     ) -> Result<()> {
         let Place::Archive(route) = &self.place else { return Ok(()) };
-        let base = Base::open(&route.cluster, &backup.id)?;
+        let base = Snapshot::open(&route.cluster, &backup.id)?;
         let read = |path: &str| match base.manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
-            Some(Node::File { size, map }) if *size <= 1 << 30 => base.packs.read_file(map, *size).map(Some),
+            Some(Node::File { size, map }) if *size <= 1 << 30 => base.pages.file(map, *size).map(Some),
             _ => Ok(None),
         };
         let paths = base.manifest.entries.iter().filter_map(|entry| str::from_utf8(&entry.path).ok());
@@ -185,7 +184,7 @@ impl Follower<'_> {
             let mut tables = Tables::default();
             match self.source.load(backup, &mut tables, |_| true) {
                 Ok(()) => (self.tables, self.is_grounded) = (tables, true),
-                Err(error) if is_loss(&error) => {
+                Err(error) if crate::describe(&error).is_loss() => {
                     tracing::warn!("no names are taken from backup {}: {error}", backup.id)
                 }
                 Err(error) => return Err(error),

@@ -10,12 +10,13 @@ mod write;
 use std::thread;
 
 use jiff::Timestamp;
+use pgreel_base::{Result, random};
 use pgreel_wal::{Segment, SegmentName};
 
 pub use read::Tail;
 pub use write::TailWriter;
 
-use crate::{Cluster, Result, frame, random};
+use crate::{Cluster, frame};
 
 const FOLDER: &str = "tail";
 /// No piece reaches across a multiple of this, so a tail can be read frame by frame.

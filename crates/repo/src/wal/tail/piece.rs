@@ -3,13 +3,13 @@
 //! Only the process that began a piece ever adds to it, and it never repeats an entry's number. So no key and nonce
 //! are used twice, whatever a crash leaves behind.
 
+use pgreel_base::{Error, Result};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::frame::without_trailing_zeros;
 use crate::object::{self, Head, PREFIX_LEN};
 use crate::seal::{Seal, Secrets, TAG_LEN};
-use crate::{Error, Result};
 
 /// Precedes each entry in the clear, so that the entries after a damaged one can be found.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -23,7 +23,7 @@ struct Header {
 /// Begins an entry's content. The WAL follows, without the zeros that it ends in.
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-struct Extent {
+struct Span {
     offset: U32,
     len: U32,
 }
@@ -63,8 +63,8 @@ impl Piece {
 
     /// Appends the next entry to `out`.
     pub(super) fn add(&mut self, offset: usize, wal: &[u8], out: &mut Vec<u8>) {
-        let extent = Extent { offset: (offset as u32).into(), len: (wal.len() as u32).into() };
-        extent.as_bytes().clone_into(&mut self.scratch);
+        let span = Span { offset: (offset as u32).into(), len: (wal.len() as u32).into() };
+        span.as_bytes().clone_into(&mut self.scratch);
         self.scratch.extend_from_slice(without_trailing_zeros(wal));
         self.number += 1;
         let sealed_len = (self.scratch.len() + TAG_LEN) as u32;
@@ -106,9 +106,8 @@ impl Piece {
         }
         let mut decrypted = Vec::new();
         self.seal.open(number, sealed, &mut decrypted)?.clone_into(&mut self.scratch);
-        let (extent, wal) = Extent::ref_from_prefix(&self.scratch).ok()?;
-        let entry =
-            Entry { offset: extent.offset.get() as usize, len: extent.len.get() as usize, bytes: wal };
+        let (span, wal) = Span::ref_from_prefix(&self.scratch).ok()?;
+        let entry = Entry { offset: span.offset.get() as usize, len: span.len.get() as usize, bytes: wal };
         if wal.len() > entry.len {
             return None;
         }

@@ -1,11 +1,12 @@
 //! Putting a tail together from its pieces.
 
+use pgreel_base::{Error, Result};
 use pgreel_wal::{Lsn, Segment};
 
 use super::piece::{Entry, Piece};
 use super::{FOLDER, FRAME_LEN, ListedPiece, ListedTail, at_once};
+use crate::Cluster;
 use crate::wal::Damage;
-use crate::{Cluster, Error, Result};
 
 /// How much is downloaded at a time.
 const GROUP_BYTES: u64 = 32 << 20;
@@ -177,7 +178,7 @@ impl Tail {
     /// Fails if it is damaged.
     pub fn check(&self) -> Result<()> {
         self.damage().map_or(Ok(()), |damage| {
-            Err(Error::damaged(&self.key(), format!("it has {} at {}", damage.problem, damage.lsn)))
+            Err(Error::damaged(self.key(), format!("it has {} at {}", damage.problem, damage.lsn)))
         })
     }
 
@@ -225,7 +226,7 @@ impl Tail {
                 if out.len() < len {
                     // The whole segment has superseded the tail since it was opened.
                     let whole = self.cluster.open(self.cluster.name_of(self.listed.segment))?;
-                    whole.ok_or_else(|| Error::Missing { key: self.key() })?.read_frame(frame, out)?;
+                    whole.ok_or_else(|| Error::missing(self.key()))?.read_frame(frame, out)?;
                 }
             }
         }

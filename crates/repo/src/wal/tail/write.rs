@@ -1,11 +1,12 @@
 //! Adding to a tail.
 
+use pgreel_base::{Error, Result};
 use pgreel_wal::Segment;
 
 use super::piece::Piece;
 use super::{FOLDER, FRAME_LEN};
-use crate::store::Appender;
-use crate::{Cluster, Error, Result};
+use crate::Cluster;
+use pgreel_store::Appender;
 
 /// The size of a piece's file, unless segments are smaller.
 const FILE_LEN: u64 = 4 << 20;

@@ -1,0 +1,20 @@
+//! Local files.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+/// Turns "no such file" into `None`.
+pub fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A text file as an editor may have saved it: UTF-8, or whatever its byte-order mark says.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    match encoding_rs::UTF_8.decode(&std::fs::read(path)?) {
+        (text, _, false) => Ok(text.into_owned()),
+        (.., true) => Err(io::Error::new(ErrorKind::InvalidData, "it is not UTF-8")),
+    }
+}

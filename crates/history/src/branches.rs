@@ -1,0 +1,228 @@
+//! Which timeline is the cluster's present.
+//!
+//! After a failover or a recovery in place it is the newest, since the old primary had ended before. A restored copy
+//! that archives begins a newer timeline too, but its original goes on. Only the times in the WAL tell the two apart.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use jiff::{SignedDuration, Timestamp};
+use pgreel_base::{Error, ErrorKind, Result, unless_lost};
+use pgreel_repo::backup::BackupKind;
+use pgreel_repo::wal::{Facts, Summary, WalEventKind};
+use pgreel_wal::{Lsn, Timeline};
+use serde::Serialize;
+
+use crate::{ClusterHistory, TimelineWal, WalkEnd, instant, postgres_time};
+
+/// A former primary that is shut down this soon after a failover writes checkpoints, which prove no use.
+const SHUTDOWN: SignedDuration = SignedDuration::from_mins(10);
+/// A checkpoint's time is rounded down by up to this much.
+const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
+
+/// A timeline that went on being written after a newer one began.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Rival {
+    pub timeline: Timeline,
+    pub last_write_time: Timestamp,
+    pub newer_timeline: Timeline,
+    pub newer_start_time: Timestamp,
+}
+
+/// The latest signs of life in some WAL.
+#[derive(Default)]
+struct Activity {
+    /// Of a transaction or a restore point.
+    work: Option<Timestamp>,
+    checkpoint: Option<Timestamp>,
+}
+
+impl Activity {
+    fn add(&mut self, facts: &Facts) {
+        self.work = self.work.max(facts.outcomes.as_ref().map(|all| instant(*all.times.end())));
+        for event in &facts.events {
+            match event.what {
+                WalEventKind::RestorePoint { time, .. } => self.work = self.work.max(Some(instant(time))),
+                WalEventKind::Checkpoint { time, .. } => {
+                    self.checkpoint = self.checkpoint.max(Some(instant(time)))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn after(&self, time: Timestamp) -> Option<Timestamp> {
+        let work = self.work.filter(|work| *work > time);
+        work.max(self.checkpoint.filter(|checkpoint| checkpoint.duration_since(time) > SHUTDOWN))
+    }
+}
+
+impl ClusterHistory {
+    /// The newest timeline that has WAL and is not abandoned.
+    pub fn newest_timeline(&self) -> Option<Timeline> {
+        self.inventory.timelines().difference(&self.inventory.abandoned).last().copied()
+    }
+
+    /// The timelines that compete with the newest, oldest first.
+    pub fn rivals(&self) -> Result<Vec<Rival>> {
+        let Some(newest) = self.newest_timeline().and_then(|timeline| self.wal(timeline)) else {
+            return Ok(Vec::new());
+        };
+        let mut rivals = Vec::new();
+        for timeline in self.inventory.timelines().difference(&self.inventory.abandoned) {
+            if let Some(older) = self.wal(*timeline).filter(|_| *timeline < newest.timeline()) {
+                rivals.extend(self.rivalry(older, newest)?);
+            }
+        }
+        Ok(rivals)
+    }
+
+    /// The timelines that may be the cluster's present: the newest and its rivals.
+    pub fn live_timelines(&self) -> Result<BTreeSet<Timeline>> {
+        Ok(self.rivals()?.iter().map(|rival| rival.timeline).chain(self.newest_timeline()).collect())
+    }
+
+    /// The timeline that was asked for, or else the latest. Fails if that would be a guess.
+    pub fn choose_timeline(&self, wanted: Option<Timeline>) -> Result<&TimelineWal> {
+        let known = self.inventory.timelines();
+        let unreachable = |message: String| Error::new(ErrorKind::Unreachable, message);
+        let timeline = match wanted {
+            Some(timeline) if known.contains(&timeline) => timeline,
+            Some(timeline) => {
+                let list = known.iter().map(Timeline::to_string).collect::<Vec<_>>().join(", ");
+                return Err(unreachable(format!(
+                    "the archive has no WAL of timeline {timeline}, only of {list}"
+                )));
+            }
+            None => {
+                ensure_unrivalled(&self.rivals()?)?;
+                self.newest_timeline().ok_or_else(|| unreachable("no WAL is archived yet".into()))?
+            }
+        };
+        self.wal(timeline).ok_or_else(|| {
+            let error = TimelineWal::new(&self.cluster, timeline).err();
+            let error = error.unwrap_or_else(|| {
+                unreachable(format!("the history of timeline {timeline} has only just been archived"))
+            });
+            if wanted.is_none() { error.with_detail("--timeline chooses an older one.") } else { error }
+        })
+    }
+
+    fn rivalry(&self, older: &TimelineWal, newest: &TimelineWal) -> Result<Option<Rival>> {
+        let timeline = older.timeline();
+        let Some((newer_timeline, span)) = newest.history.spans().find(|(ancestor, _)| *ancestor > timeline)
+        else {
+            return Ok(None);
+        };
+        let parted = newest.history.span(timeline).map_or(older.fork(), |shared| shared.end);
+        let mut activity = older.activity_from(parted)?;
+        let taken_there = self.inventory.backups.iter().filter(|backup| {
+            backup.end_timeline == timeline
+                && backup.start_lsn > parted
+                && backup.kind != BackupKind::Synthetic
+        });
+        activity.work = activity.work.max(taken_there.map(|backup| backup.time).max());
+        if activity.work.or(activity.checkpoint).is_none() {
+            return Ok(None);
+        }
+        let Some(newer_start_time) = newest.first_time_from(span.start, activity.work)? else {
+            return Ok(None);
+        };
+        let rival = |last_write_time| Rival { timeline, last_write_time, newer_timeline, newer_start_time };
+        Ok(activity.after(newer_start_time).map(rival))
+    }
+}
+
+pub(crate) fn ensure_unrivalled(rivals: &[Rival]) -> Result<()> {
+    let Some(first) = rivals.first() else { return Ok(()) };
+    let message = format!(
+        "timelines {} and {} compete, so there is no telling which is the cluster's present",
+        first.timeline, first.newer_timeline
+    );
+    let error = rivals.iter().fold(Error::new(ErrorKind::Ambiguous, message), |error, rival| {
+        error.with_detail(format!(
+            "Timeline {} was still written at {}, after timeline {} had begun at {}.",
+            rival.timeline,
+            postgres_time(rival.last_write_time),
+            rival.newer_timeline,
+            postgres_time(rival.newer_start_time)
+        ))
+    });
+    Err(error.with_hint("did a restored copy archive beside its original? Choose one with --timeline N. `pgreel timeline abandon N` marks the stray for good."))
+}
+
+impl TimelineWal {
+    /// The latest signs of life from `lsn` on. It reads backwards, as far as the last transaction.
+    fn activity_from(&self, lsn: Lsn) -> Result<Activity> {
+        let (size, mut activity) = (self.cluster.segment_size(), Activity::default());
+        let numbers = self.stored.iter().rev().flat_map(|run| run.clone().rev());
+        for number in numbers.take_while(|&number| number >= size.number_of(lsn)) {
+            let Some(summary) = unless_lost(self.summary(number))?.flatten() else { continue };
+            match summary.facts.last {
+                Some((last, _)) if last < lsn => {}
+                Some((_, end)) if size.start_of(number) < lsn => {
+                    unless_lost(self.facts_in(lsn..end))?.inspect(|facts| activity.add(facts));
+                }
+                _ => activity.add(&summary.facts),
+            }
+            if activity.work.is_some() {
+                break;
+            }
+        }
+        Ok(activity)
+    }
+
+    /// Whether any transaction ended on this timeline from `lsn` on.
+    pub(crate) fn has_work_from(&self, lsn: Lsn) -> Result<bool> {
+        let (size, last) = (self.cluster.segment_size(), self.last().unwrap_or(0));
+        for number in (size.number_of(lsn)..=last).rev().filter(|number| self.stored.contains(number)) {
+            let Some(Summary { facts, .. }) = unless_lost(self.summary(number))?.flatten() else { continue };
+            let Some((_, end)) = facts.last.filter(|&(last, _)| last >= lsn && facts.outcomes.is_some())
+            else {
+                continue;
+            };
+            if size.start_of(number) >= lsn
+                || unless_lost(self.facts_in(lsn..end))?.is_none_or(|own| own.outcomes.is_some())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// A time by which the WAL from `lsn` on had begun, as early as its stored part shows. It is made exact only as far
+    /// as it takes to compare it with `other`.
+    fn first_time_from(&self, lsn: Lsn, other: Option<Timestamp>) -> Result<Option<Timestamp>> {
+        let first = self.cluster.segment_size().number_of(lsn);
+        for run in self.stored.overlapping(&(first..u64::MAX)) {
+            let walked = self.walk(run.start.max(first)..=run.end - 1, |stretch| {
+                let Some((_, end)) = stretch.facts.last.filter(|&(last, _)| last >= lsn) else {
+                    return Ok(ControlFlow::Continue(()));
+                };
+                let mut own = stretch.facts.events.iter().filter(|event| event.lsn >= lsn);
+                let logged = own.find_map(|event| match event.what {
+                    WalEventKind::Promotion { time, .. } | WalEventKind::RestorePoint { time, .. } => {
+                        Some(instant(time))
+                    }
+                    WalEventKind::Checkpoint { time, .. } => instant(time).checked_add(ROUNDING).ok(),
+                    _ => None,
+                });
+                let is_close =
+                    |time: Timestamp| other.is_some_and(|other| time.duration_since(other).abs() <= ROUNDING);
+                let outcomes = match &stretch.facts.outcomes {
+                    Some(_) if stretch.from < lsn && logged.is_none_or(is_close) => {
+                        unless_lost(self.facts_in(lsn..end))?.and_then(|facts| facts.outcomes)
+                    }
+                    outcomes => outcomes.clone().filter(|_| stretch.from >= lsn),
+                };
+                let earliest =
+                    logged.into_iter().chain(outcomes.map(|all| instant(*all.times.start()))).min();
+                Ok(earliest.map_or(ControlFlow::Continue(()), ControlFlow::Break))
+            })?;
+            if let WalkEnd::Stopped(time) = walked {
+                return Ok(Some(time));
+            }
+        }
+        Ok(None)
+    }
+}

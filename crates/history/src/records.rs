@@ -1,0 +1,98 @@
+//! The one reader of records.
+
+use std::fmt::Display;
+use std::ops::{Deref, Range, RangeInclusive};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pgreel_base::{Error, ErrorKind, Result, lock, parallel};
+use pgreel_repo::wal::{Facts, StoredFile};
+use pgreel_wal::{Lsn, Reader, Record};
+
+use crate::TimelineWal;
+
+const FRAME_SIZE: u64 = 16 << 20;
+
+fn unreadable(problem: impl Display) -> Error {
+    Error::new(ErrorKind::Damaged, format!("the archived WAL has {problem}"))
+}
+
+impl TimelineWal {
+    /// What the records hold from `bytes.start` on, up to the one that reaches `bytes.end`.
+    pub fn facts_in(&self, bytes: Range<Lsn>) -> Result<Facts> {
+        let (mut facts, major) = (Facts::default(), self.cluster.identity().major);
+        match self.find_record(bytes, |record| facts.add(record, major).err())? {
+            Some(malformed) => Err(unreadable(malformed)),
+            None => Ok(facts),
+        }
+    }
+
+    /// Shows `visit` each record from `bytes.start` on, until it gives an answer or a record reaches `bytes.end`.
+    pub fn find_record<T>(
+        &self,
+        bytes: Range<Lsn>,
+        mut visit: impl FnMut(&Record) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut reader = Reader::new();
+        self.frames(self.numbers(bytes.clone()), |frames| {
+            for frame in frames {
+                let frame = frame?;
+                let mut records = reader.feed(&frame);
+                while let Some(record) = records.next_record().map_err(unreadable)? {
+                    let answer = if record.lsn() >= bytes.start { visit(&record) } else { None };
+                    if answer.is_some() || record.end() >= bytes.end {
+                        return Ok(answer);
+                    }
+                }
+            }
+            Ok(None)
+        })
+    }
+
+    /// Gives `consume` the pages of these segments, in pieces of at most 16 MiB that are decoded ahead on all jobs.
+    pub fn frames<R>(
+        &self,
+        numbers: RangeInclusive<u64>,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Result<WalPages>>) -> R,
+    ) -> R {
+        let per_segment = self.cluster.segment_size().bytes().div_ceil(FRAME_SIZE) as usize;
+        let items = numbers.flat_map(|number| {
+            let opened = Arc::new(OnceLock::new());
+            (0..per_segment).map(move |frame| (number, frame, opened.clone()))
+        });
+        let spare = Arc::new(Mutex::new(Vec::new()));
+        let decode = |(number, frame, opened): (u64, usize, Arc<OnceLock<Arc<StoredFile>>>)| {
+            if opened.get().is_none() {
+                let _ = opened.set(self.open(number)?);
+            }
+            let mut pages = WalPages { bytes: lock(&spare).pop().unwrap_or_default(), spare: spare.clone() };
+            opened.wait().read_frame(frame, &mut pages.bytes).map(|()| pages)
+        };
+        parallel::ordered(items, self.cluster.repository().transfers(), decode, consume)
+    }
+}
+
+/// Whole WAL pages. Their buffer is used again, since faulting in 16 MiB costs as much as a third of decoding it.
+pub struct WalPages {
+    bytes: Vec<u8>,
+    spare: Arc<Mutex<Vec<Vec<u8>>>>,
+}
+
+impl Deref for WalPages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl AsRef<[u8]> for WalPages {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for WalPages {
+    fn drop(&mut self) {
+        lock(&self.spare).push(std::mem::take(&mut self.bytes));
+    }
+}
