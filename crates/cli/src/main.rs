@@ -4,6 +4,7 @@ mod commands;
 mod input;
 mod output;
 mod settings;
+mod signals;
 
 use std::panic::catch_unwind;
 use std::process::ExitCode;

@@ -73,6 +73,10 @@ struct File {
     dbname: Option<String>,
     password_file: Option<PathBuf>,
     keep: Option<NonZeroUsize>,
+    keep_daily: Option<NonZeroUsize>,
+    keep_weekly: Option<NonZeroUsize>,
+    keep_monthly: Option<NonZeroUsize>,
+    keep_yearly: Option<NonZeroUsize>,
     window: Option<String>,
     #[serde(default)]
     storage: StoreOptions,
@@ -105,8 +109,24 @@ impl Settings {
         self.file.keep
     }
 
-    pub fn window(&self) -> Result<Option<std::time::Duration>> {
-        let window = self.file.window.as_deref().map(crate::input::duration).transpose();
+    pub fn keep_daily(&self) -> Option<NonZeroUsize> {
+        self.file.keep_daily
+    }
+
+    pub fn keep_weekly(&self) -> Option<NonZeroUsize> {
+        self.file.keep_weekly
+    }
+
+    pub fn keep_monthly(&self) -> Option<NonZeroUsize> {
+        self.file.keep_monthly
+    }
+
+    pub fn keep_yearly(&self) -> Option<NonZeroUsize> {
+        self.file.keep_yearly
+    }
+
+    pub fn window(&self) -> Result<Option<jiff::Span>> {
+        let window = self.file.window.as_deref().map(crate::input::retention).transpose();
         window.map_err(|error| anyhow!("cannot use the setting window: {error}"))
     }
 

@@ -152,6 +152,17 @@ pub(crate) fn ensure_unrivalled(rivals: &[Rival]) -> Result<()> {
 }
 
 impl TimelineWal {
+    /// The latest time in the last stored segment that bears any.
+    pub fn last_time(&self) -> Result<Option<Timestamp>> {
+        for number in self.stored.iter().rev().flat_map(|run| run.clone().rev()) {
+            let summary = unless_lost(self.summary(number))?.flatten();
+            if let Some(time) = summary.and_then(|summary| summary.facts.latest_time()) {
+                return Ok(Some(instant(time)));
+            }
+        }
+        Ok(None)
+    }
+
     /// The latest signs of life from `lsn` on. It reads backwards, as far as the last transaction.
     fn activity_from(&self, lsn: Lsn) -> Result<Activity> {
         let (size, mut activity) = (self.cluster.segment_size(), Activity::default());

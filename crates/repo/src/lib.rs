@@ -25,8 +25,8 @@ pub mod wal;
 pub use cluster::{Cluster, Identity, SystemId};
 pub use holdings::{ObjectEntry, ObjectKind, Role};
 pub use keys::{Credential, MasterKey};
-pub use lease::{Holder, Lease, Work};
-pub use notes::Note;
+pub use lease::{Hold, Holder, Lease, Work, release_leases_for_exit};
+pub use notes::{Note, WalHold};
 pub use repository::{Compression, Options, Repository};
 
 /// The version of the stored format that this release writes, and the newest that it reads.

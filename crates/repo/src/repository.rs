@@ -137,6 +137,10 @@ impl Repository {
         self.0.clock.now()
     }
 
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
     pub fn sleep(&self, duration: std::time::Duration) {
         self.0.clock.sleep(duration);
     }
@@ -275,6 +279,16 @@ impl Repository {
     pub fn change_passphrase(&self, passphrase: &str) -> Result<()> {
         let master = self.master_key().ok_or_else(|| refused!("{} is not encrypted", self.location()))?;
         self.0.store.replace(KEYRING, in_the_clear(KEYRING, &Keyring::lock(master, passphrase)?))
+    }
+
+    /// Whether the store is full or nearly so, as far as it can tell.
+    pub fn is_short_of_space(&self) -> bool {
+        self.0.store.is_short_of_space()
+    }
+
+    /// The time by the store's clock, if it can tell without storing anything.
+    pub fn store_time(&self) -> Option<jiff::Timestamp> {
+        self.0.store.time()
     }
 
     /// Removes the unfinished files of writers that died before this time.

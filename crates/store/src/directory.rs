@@ -10,12 +10,13 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use pgreel_base::{Error, Result, if_there, lock, refused};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::Errno;
 
 use super::append::FileAppender;
@@ -25,11 +26,15 @@ use crate::MARKER;
 /// Begins the name of a file that is still being written.
 pub(super) const STAGED: &str = ".staged-";
 const REMEMBERED_FOLDERS: usize = 64;
+/// With fewer bytes free, archiving is about to fail.
+const SHORT_OF_SPACE: u64 = 1 << 30;
 
 pub(super) struct Directory {
     root: PathBuf,
     /// Folders that are known to be durable themselves.
     folders: Mutex<HashMap<PathBuf, Arc<SharedSync>>>,
+    /// A write has found no room. Only that shows a quota.
+    was_full: AtomicBool,
 }
 
 /// Lets one sync of a folder serve every change made before it began.
@@ -54,7 +59,7 @@ impl SharedSync {
 
 impl Directory {
     pub(super) fn new(root: PathBuf) -> Directory {
-        Directory { root, folders: Mutex::default() }
+        Directory { root, folders: Mutex::default(), was_full: AtomicBool::default() }
     }
 
     /// Makes a folder and its parents below the root, which it never makes.
@@ -96,7 +101,14 @@ impl Directory {
         Ok(())
     }
 
-    fn put(&self, path: &Path, content: &[u8], overwrite: bool) -> io::Result<bool> {
+    fn put(&self, key: &str, content: &[u8], overwrite: bool) -> Result<bool> {
+        let path = self.root.join(key);
+        self.write_file(&path, content, overwrite).map_err(failed("write", &path)).inspect_err(|error| {
+            self.was_full.fetch_or(error.kind() == pgreel_base::ErrorKind::Full, SeqCst);
+        })
+    }
+
+    fn write_file(&self, path: &Path, content: &[u8], overwrite: bool) -> io::Result<bool> {
         let folder = path.parent().unwrap_or(&self.root);
         let stage = || {
             let sync = self.folder(folder)?;
@@ -144,13 +156,11 @@ impl Store for Directory {
     }
 
     fn create(&self, key: &str, content: Bytes) -> Result<bool> {
-        let path = self.root.join(key);
-        self.put(&path, &content, false).map_err(failed("write", &path))
+        self.put(key, &content, false)
     }
 
     fn replace(&self, key: &str, content: Bytes) -> Result<()> {
-        let path = self.root.join(key);
-        self.put(&path, &content, true).map(drop).map_err(failed("write", &path))
+        self.put(key, &content, true).map(drop)
     }
 
     fn delete(&self, key: &str) -> Result<()> {
@@ -179,6 +189,26 @@ impl Store for Directory {
             File::open(path.parent().unwrap_or(&self.root))?.sync_all()
         };
         Ok(if_there(sync()).map_err(failed("sync", &path))?.is_some())
+    }
+
+    fn is_short_of_space(&self) -> bool {
+        // Some mounts of buckets report no size at all.
+        let disk = rustix::fs::statvfs(&self.root).ok().filter(|disk| disk.f_blocks > 0);
+        self.was_full.load(SeqCst)
+            || disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < SHORT_OF_SPACE)
+    }
+
+    fn time(&self) -> Option<Timestamp> {
+        // Touching a folder takes no block, and a file server does it by its own clock.
+        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+        rustix::fs::utimensat(
+            CWD,
+            &self.root,
+            &Timestamps { last_access: now, last_modification: now },
+            AtFlags::empty(),
+        )
+        .ok()?;
+        fs::metadata(&self.root).and_then(|metadata| metadata.modified()).ok()?.try_into().ok()
     }
 
     fn appender(&self, folder: &str, capacity: u64) -> Option<Box<dyn Appender>> {

@@ -72,6 +72,16 @@ pub trait Store: Send + Sync {
         Ok(self.get(key, Some(0..1))?.is_some())
     }
 
+    /// Whether it is full or nearly so, as far as it can tell.
+    fn is_short_of_space(&self) -> bool {
+        false
+    }
+
+    /// The time by its own clock, if it can tell without storing anything.
+    fn time(&self) -> Option<Timestamp> {
+        None
+    }
+
     /// A writer of objects in `folder` that grow to `capacity` bytes, if objects can grow here.
     fn appender(&self, _folder: &str, _capacity: u64) -> Option<Box<dyn Appender>> {
         None

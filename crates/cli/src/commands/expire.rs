@@ -1,23 +1,42 @@
 use std::num::NonZeroUsize;
-use std::time::Duration;
 
 use anyhow::Result;
-use pgreel_ops::expire::{self, Kept, Options, Reason, Report};
+use jiff::fmt::friendly::{Designator, Spacing, SpanPrinter};
+use jiff::{Span, Timestamp};
+use pgreel_ops::expire::{self, Kept, Options, Policy, Reason, Report};
 use pgreel_repo::backup::BackupId;
 use serde_json::json;
 
-use crate::input;
 use crate::output::{self, Progress, bytes, counted};
 use crate::settings::Settings;
+use crate::{input, signals};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Keep this many of the newest backups that can be restored
     #[arg(long, value_name = "N", env = "PGREEL_KEEP")]
     keep: Option<NonZeroUsize>,
-    /// Keep every point this far back recoverable, as in "14 days"
-    #[arg(long, value_name = "DURATION", value_parser = input::duration, env = "PGREEL_WINDOW")]
-    window: Option<Duration>,
+    /// Keep every point this far back recoverable, as in "14 days" or "6 months"
+    #[arg(long, value_name = "DURATION", value_parser = input::retention, env = "PGREEL_WINDOW")]
+    window: Option<Span>,
+    /// Keep the last backup of each of the last N days that have one, in UTC
+    #[arg(long, value_name = "N", env = "PGREEL_KEEP_DAILY")]
+    keep_daily: Option<NonZeroUsize>,
+    /// The same for weeks, which begin on Monday
+    #[arg(long, value_name = "N", env = "PGREEL_KEEP_WEEKLY")]
+    keep_weekly: Option<NonZeroUsize>,
+    /// The same for months
+    #[arg(long, value_name = "N", env = "PGREEL_KEEP_MONTHLY")]
+    keep_monthly: Option<NonZeroUsize>,
+    /// The same for years
+    #[arg(long, value_name = "N", env = "PGREEL_KEEP_YEARLY")]
+    keep_yearly: Option<NonZeroUsize>,
+    /// Remove this backup and no other, whatever the rules above say. Repeat it for several
+    #[arg(long, value_name = "ID")]
+    backup: Vec<BackupId>,
+    /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories
+    #[arg(long)]
+    reclaim: bool,
     /// Say what would be removed, but remove nothing
     #[arg(long)]
     dry_run: bool,
@@ -27,32 +46,56 @@ pub struct Args {
 pub struct PinArgs {
     /// The backup, as `pgreel status` lists it
     id: BackupId,
+    /// Why it is kept
+    #[arg(long, value_name = "TEXT")]
+    note: Option<String>,
+    /// When the pin ends, as in "2033-01-01 00:00 UTC" [default: never]
+    #[arg(long, value_name = "TIME", value_parser = input::time)]
+    until: Option<Timestamp>,
+}
+
+#[derive(clap::Args)]
+pub struct UnpinArgs {
+    /// The backup, as `pgreel status` lists it
+    id: BackupId,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
-    let options = Options {
-        keep: args.keep.or(settings.keep()).map(usize::from),
+    signals::exit_on_signal()?;
+    let count = |flag: Option<NonZeroUsize>, setting| flag.or(setting).map(usize::from);
+    let policy = Policy {
+        keep: count(args.keep, settings.keep()),
         window: args.window.or(settings.window()?),
-        dry_run: args.dry_run,
+        keep_daily: count(args.keep_daily, settings.keep_daily()),
+        keep_weekly: count(args.keep_weekly, settings.keep_weekly()),
+        keep_monthly: count(args.keep_monthly, settings.keep_monthly()),
+        keep_yearly: count(args.keep_yearly, settings.keep_yearly()),
     };
-    let report = expire::expire(&settings.cluster()?, options, &Progress::new())?;
+    let options =
+        Options { policy, backups: args.backup.clone(), reclaim: args.reclaim, dry_run: args.dry_run };
+    let report = expire::expire(&settings.cluster()?, &options, &Progress::new())?;
     output::report(settings.json(), &report, describe)
 }
 
-pub fn set_pin(settings: &Settings, PinArgs { id }: &PinArgs, pinned: bool) -> Result<()> {
-    let cluster = settings.cluster()?;
-    let (change, outcome): (fn(_, _) -> _, _) = match pinned {
-        true => (expire::pin, "is pinned: expire keeps it, with the WAL that makes it consistent"),
-        false => (expire::unpin, "is not pinned"),
-    };
-    change(&cluster, id)?;
-    output::report(settings.json(), &json!({ "id": id, "pinned": pinned }), |_| {
-        format!("Backup {id} {outcome}.")
+pub fn pin(settings: &Settings, PinArgs { id, note, until }: PinArgs) -> Result<()> {
+    signals::exit_on_signal()?;
+    let pin = expire::pin(&settings.cluster()?, &id, note, until)?;
+    let result = json!({ "id": id, "pinned": true, "note": pin.note, "until": pin.until });
+    output::report(settings.json(), &result, |_| {
+        let pinned = pinned(pin.until, pin.note.as_deref());
+        format!("Backup {id} is {pinned}: expire keeps it, with the WAL that makes it consistent.")
+    })
+}
+
+pub fn unpin(settings: &Settings, UnpinArgs { id }: &UnpinArgs) -> Result<()> {
+    expire::unpin(&settings.cluster()?, id)?;
+    output::report(settings.json(), &json!({ "id": id, "pinned": false }), |_| {
+        format!("Backup {id} is not pinned.")
     })
 }
 
 fn describe(report: &Report) -> String {
-    if !report.deferred_by.is_empty() {
+    if !report.deferred_by.is_empty() && report.freed_bytes == 0 {
         let others = report.deferred_by.join(" and ");
         return format!(
             "Nothing was removed, because other work is running: {others}.\nRun expire again later."
@@ -62,9 +105,23 @@ fn describe(report: &Report) -> String {
         true => ("would expire", "Would remove", "rewrite"),
         false => ("expired", "Removed", "rewrote"),
     };
-    let mut lines: Vec<String> = report.expired.iter().map(|id| format!("{id}  {expired}")).collect();
-    lines.extend(report.kept.iter().map(kept_line));
-    lines.sort();
+    let mut lines = match &report.policy {
+        Some(policy) => policy_lines(policy, report.window_start),
+        None => vec!["Keeping every backup that was not named.".into()],
+    };
+    let mut backups: Vec<String> = report.expired.iter().map(|id| format!("{id}  {expired}")).collect();
+    backups.extend(report.kept.iter().map(kept_line));
+    backups.sort();
+    lines.extend(backups);
+    for work in report.held_by.iter().chain(&report.deferred_by) {
+        lines.push(format!("Some data stays, because other work is running: {work}."));
+    }
+    for held in &report.held_wal {
+        lines.push(format!(
+            "The WAL for {} on {} stays until its recovery ends, or until {:.0}.",
+            held.directory, held.host, held.until
+        ));
+    }
     lines.push(format!(
         "{removed} {}, {} and {}, and {rewrote} {}: {} freed.",
         counted(report.expired.len(), "backup"),
@@ -76,14 +133,52 @@ fn describe(report: &Report) -> String {
     lines.join("\n")
 }
 
+/// The policy as it was understood, a rule a line.
+fn policy_lines(policy: &Policy, window_start: Option<Timestamp>) -> Vec<String> {
+    let mut lines = vec!["Keeping:".to_owned()];
+    if let Some((window, start)) = policy.window.zip(window_start) {
+        let words =
+            SpanPrinter::new().designator(Designator::Verbose).spacing(Spacing::BetweenUnitsAndDesignators);
+        lines
+            .push(format!("  every point of the last {}, back to {start:.0}", words.span_to_string(&window)));
+    }
+    let (own, later) = ("without later WAL", "with all later WAL");
+    let recent = if policy.window.is_some() { own } else { later };
+    lines.extend(policy.keep.map(|count| format!("  the newest {}, {recent}", counted(count, "backup"))));
+    let calendar = [
+        (policy.keep_daily, "day", recent),
+        (policy.keep_weekly, "week", own),
+        (policy.keep_monthly, "month", own),
+        (policy.keep_yearly, "year", own),
+    ];
+    for (count, period, wal) in calendar {
+        lines.extend(
+            count.map(|count| format!("  one backup a {period} for {}, {wal}", counted(count, period))),
+        );
+    }
+    lines
+}
+
+fn pinned(until: Option<Timestamp>, note: Option<&str>) -> String {
+    let until = until.map(|until| format!(" until {until:.0}")).unwrap_or_default();
+    format!("pinned{until}{}", note.map(|note| format!(" ({note:?})")).unwrap_or_default())
+}
+
 fn kept_line(kept: &Kept) -> String {
     let reason = match kept.reason {
-        Reason::Pinned => "pinned",
+        Reason::Pinned => &pinned(kept.pinned_until, kept.pin_note.as_deref()),
+        Reason::NotNamed => "not named",
         Reason::Newest => "the newest",
         Reason::Count => "one of the newest",
         Reason::Window => "needed for the window",
-        Reason::Timeline => "the newest that leads to a timeline in use",
+        Reason::Daily => "daily",
+        Reason::Weekly => "weekly",
+        Reason::Monthly => "monthly",
+        Reason::Yearly => "yearly",
+        Reason::Timeline => "it leads to a timeline in use",
+        Reason::Intact => "the last without corrupt pages",
         Reason::Ancestor => "an unconfirmed synthetic backup descends from it",
+        Reason::InUse => "in use by running work",
         Reason::Broken => "broken, but recent",
     };
     format!("{}  kept{}: {reason}", kept.id, if kept.continuous { " with all later WAL" } else { "" })

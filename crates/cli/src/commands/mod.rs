@@ -58,7 +58,7 @@ enum Command {
     /// Keep a backup from expire
     Pin(expire::PinArgs),
     /// Undo `pin`
-    Unpin(expire::PinArgs),
+    Unpin(expire::UnpinArgs),
     /// Roll the newest backup forward into a new one, inside the repository
     Merge(Memory),
     /// Restore to a scratch directory, start it, check it and report
@@ -147,8 +147,8 @@ impl Cli {
             Command::Receive(args) => receive::run(settings, args)?,
             Command::Verify => return verify::run(settings),
             Command::Expire(args) => expire::run(settings, &args)?,
-            Command::Pin(args) => expire::set_pin(settings, &args, true)?,
-            Command::Unpin(args) => expire::set_pin(settings, &args, false)?,
+            Command::Pin(args) => expire::pin(settings, args)?,
+            Command::Unpin(args) => expire::unpin(settings, &args)?,
             Command::Wal(Wal::Push(args)) => return push::run(settings, &args),
             Command::Wal(Wal::Fetch(args)) => return fetch::run(settings, &args),
             Command::Wal(Wal::Events(args)) => inspect::events::run(settings, args)?,

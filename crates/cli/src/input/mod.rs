@@ -34,6 +34,13 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     exact.try_into().map_err(|_| "it cannot be negative".into())
 }
 
+/// How long something is kept, which may be months or years.
+pub fn retention(text: &str) -> Result<jiff::Span, String> {
+    let span: jiff::Span =
+        text.trim().parse().map_err(|_| "expected a number with a unit, such as 14 days or 6 months")?;
+    if span.is_negative() { Err("it cannot be negative".into()) } else { Ok(span) }
+}
+
 /// `OLD=NEW`, where `\=` stands for an `=` in a path, as for `pg_basebackup`.
 pub fn path_mapping(text: &str) -> Result<(PathBuf, PathBuf), String> {
     let parts: Vec<PathBuf> =

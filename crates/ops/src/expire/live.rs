@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Mutex;
 
-use anyhow::{Result, anyhow};
-use pgreel_base::{Error, lock, parallel, refused};
+use pgreel_base::{Result, lock, parallel};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, Entry, FileMap, ListedPack, MapId, Node, PackId, Slots};
 
@@ -47,28 +46,18 @@ impl<'a> Live<'a> {
 
     /// Says whether all of the backup's packs are there and sound. What it uses of a damaged one is live all the same.
     pub(super) fn add_backup(&mut self, id: &BackupId) -> Result<bool> {
-        let added = self.cluster.manifest(id).and_then(|manifest| self.add(&manifest.entries, false));
-        added.map_err(|error| match error.is_loss() {
-            true => anyhow!(
-                refused!("nothing is removed, since there is no telling what backup {id} uses")
-                    .with_detail(error.message())
-                    .with_hint(
-                        "take new backups. A damaged one is expired once it is not among those to keep."
-                    )
-            ),
-            false => error.into(),
-        })
+        self.add(&self.cluster.manifest(id)?.entries, false)
     }
 
     /// Says whether the draft is of any use.
     pub(super) fn add_draft(&mut self) -> Result<bool> {
         match self.cluster.draft() {
             Err(error) if error.is_loss() => Ok(false),
-            draft => Ok(self.add(&draft?, true).map(|_| true)?),
+            draft => self.add(&draft?, true).map(|_| true),
         }
     }
 
-    fn add(&self, entries: &[Entry], is_draft: bool) -> Result<bool, Error> {
+    fn add(&self, entries: &[Entry], is_draft: bool) -> Result<bool> {
         let add = |entry: &Entry| match &entry.node {
             Node::File { size, map } => match self.add_file(map, *size, is_draft) {
                 Err(error) if is_draft && error.is_loss() => Ok(false),
@@ -79,7 +68,7 @@ impl<'a> Live<'a> {
         Ok(!parallel::map(entries, self.cluster.repository().lookups(), add)?.contains(&false))
     }
 
-    fn add_file(&self, map: &FileMap, size: u64, is_draft: bool) -> Result<bool, Error> {
+    fn add_file(&self, map: &FileMap, size: u64, is_draft: bool) -> Result<bool> {
         let shared = if let FileMap::Shared(id) = map { Some(*id) } else { None };
         if let Some(whole) = shared.and_then(|id| lock(&self.maps).get(&id).copied()) {
             return Ok(whole);

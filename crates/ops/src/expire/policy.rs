@@ -1,192 +1,197 @@
-//! Which backups stay.
+//! Which backups stay. This reads no store and no clock: it is a function of the [`Situation`].
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 
-use anyhow::{Result, bail};
-use jiff::Timestamp;
-use pgreel_base::refused;
+use jiff::{Span, Timestamp};
+use pgreel_history::ClusterHistory;
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::{ObjectEntry, ObjectKind, Role};
-use pgreel_wal::{Lsn, Timeline};
+use pgreel_wal::Timeline;
 use serde::Serialize;
 
-use super::{Kept, Options};
-use pgreel_history::ClusterHistory;
-use pgreel_repo::notes::is_trusted;
+use super::calendar::{self, Period};
+use super::choice::{Choice, Reason};
+use super::present::Present;
 
-/// Why a backup stays. Of several reasons the first is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Reason {
-    Pinned,
-    Newest,
-    /// It is one of the newest `keep`.
-    Count,
-    /// It lies in the window, or the window begins with it.
-    Window,
-    /// It is the newest that leads to a timeline which is still being written.
-    Timeline,
-    /// An unconfirmed synthetic backup descends from it.
-    Ancestor,
-    /// It cannot be restored, but is recent enough to be worth a repair.
-    Broken,
+/// A backup stays if any of these rules keeps it.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Policy {
+    /// How many of the newest backups that can be restored stay.
+    pub keep: Option<usize>,
+    /// Every point this far back stays recoverable.
+    pub window: Option<Span>,
+    /// The last backup of each of the last so many days that have one stays. The next three are alike.
+    pub keep_daily: Option<usize>,
+    pub keep_weekly: Option<usize>,
+    pub keep_monthly: Option<usize>,
+    pub keep_yearly: Option<usize>,
 }
 
-pub(super) struct Choice<'a> {
-    kept: BTreeMap<&'a BackupId, Reason>,
-    /// The backups from which all later WAL is kept.
-    pub continuous: Vec<&'a BackupInfo>,
-    /// Each kept backup with the WAL that stays for its sake.
-    pub needs: Vec<(&'a BackupInfo, Range<Lsn>)>,
-    /// The timelines on which a server may still be writing, or did within the window.
-    pub active: BTreeSet<Timeline>,
+/// All that a choice depends on.
+pub(super) struct Situation<'a> {
+    pub history: &'a ClusterHistory,
+    pub present: Present,
+    /// The timelines that may be the cluster's present.
+    pub live: BTreeSet<Timeline>,
+    /// The latest time in each timeline's WAL.
+    pub last_times: BTreeMap<Timeline, Timestamp>,
+    pub broken: BTreeSet<BackupId>,
+    pub pinned: BTreeSet<BackupId>,
+    /// By running work.
+    pub held: BTreeSet<BackupId>,
 }
 
-impl<'a> Choice<'a> {
-    pub(super) fn make(
-        history: &'a ClusterHistory,
-        objects: &[ObjectEntry],
-        broken: &BTreeSet<BackupId>,
-        pins: &BTreeSet<BackupId>,
-        options: Options,
-        now: Timestamp,
-    ) -> Result<Choice<'a>> {
-        let all = &history.inventory.backups;
-        let sound: Vec<&BackupInfo> = all.iter().filter(|info| !broken.contains(&info.id)).collect();
-        let start = options.window.map(|window| now.checked_sub(window).unwrap_or(Timestamp::MIN));
-        let since = sound.last().map(|newest| newest.time).into_iter().chain(start).min();
-        let mut choice = Choice {
-            kept: BTreeMap::new(),
-            continuous: Vec::new(),
-            needs: Vec::new(),
-            active: written_since(objects, since.unwrap_or(Timestamp::MIN)),
-        };
-        choice.active.extend(history.live_timelines()?);
-        if let Some(timeline) = history.without_history.iter().find(|id| choice.active.contains(id)) {
-            bail!(refused!("timeline {timeline} is in use but has no readable history file, so there is no telling what it needs").with_hint(format!("`pgreel wal push` takes {:08X}.history from the pg_wal of a server on that timeline.", timeline.0)));
+impl<'a> Situation<'a> {
+    /// The backups that can be restored, in the order of the WAL.
+    pub(super) fn sound(&self) -> Vec<&'a BackupInfo> {
+        self.history.inventory.backups.iter().filter(|info| !self.broken.contains(&info.id)).collect()
+    }
+
+    /// Those of them from which recovery can follow this timeline.
+    pub(super) fn leading_to(&self, timeline: Timeline) -> Vec<&'a BackupInfo> {
+        let wal = self.history.wal(timeline);
+        self.sound().into_iter().filter(|info| wal.is_some_and(|wal| wal.leads_from(info))).collect()
+    }
+
+    /// The timelines after the newest, of which only the history file is archived so far.
+    pub(super) fn new_timelines(&self) -> Vec<Timeline> {
+        let (inventory, newest) = (&self.history.inventory, self.history.newest_timeline());
+        let is_new =
+            |timeline: &Timeline| Some(*timeline) > newest && !inventory.abandoned.contains(timeline);
+        inventory.histories.iter().copied().filter(is_new).collect()
+    }
+
+    /// Whether a backup ended after `start`. One that bears a time from the future ended before the next one did.
+    fn is_after(&self, backup: &BackupInfo, start: Timestamp) -> bool {
+        if !self.present.is_future(backup.time) {
+            return backup.time > start;
         }
+        let mut later = self.history.inventory.backups.iter().skip_while(|info| info.id != backup.id);
+        later.find(|info| !self.present.is_future(info.time)).is_none_or(|next| next.time > start)
+    }
+}
 
-        all.iter().filter(|info| pins.contains(&info.id)).for_each(|info| choice.keep(info, Reason::Pinned));
-        all.last().into_iter().for_each(|info| choice.keep(info, Reason::Newest));
+impl Policy {
+    pub(super) fn is_empty(&self) -> bool {
+        self.keep.is_none() && self.window.is_none() && self.calendar().next().is_none()
+    }
+
+    pub(super) fn window_start(&self, present: Present) -> Option<Timestamp> {
+        self.window.map(|window| calendar::before(present.now, window))
+    }
+
+    /// The rules by calendar that are set, finest first.
+    fn calendar(&self) -> impl Iterator<Item = (Period, usize, Reason)> {
+        let rules = [
+            (Period::Day, self.keep_daily, Reason::Daily),
+            (Period::Week, self.keep_weekly, Reason::Weekly),
+            (Period::Month, self.keep_monthly, Reason::Monthly),
+            (Period::Year, self.keep_yearly, Reason::Yearly),
+        ];
+        rules.into_iter().filter_map(|(period, count, reason)| Some((period, count?, reason)))
+    }
+
+    pub(super) fn choose<'a>(&self, situation: &Situation<'a>) -> Choice<'a> {
+        let (all, sound) = (&situation.history.inventory.backups, situation.sound());
+        let mut choice = Choice::new(situation);
+        choice.keep_all(all.last(), Reason::Newest);
         choice.keep_with_wal(sound.last().copied(), Reason::Newest);
-        for &info in sound.iter().rev().take(options.keep.unwrap_or(0)) {
-            choice.keep(info, Reason::Count);
-            choice.continuous.extend(start.is_none().then_some(info));
-        }
-        let in_window = |info: &&BackupInfo| start.is_some_and(|start| info.time > start);
-        choice.keep_with_wal(sound.iter().copied().filter(in_window), Reason::Window);
-        for line in &history.timelines {
+        choice.keep_with_wal(last_intact(&sound), Reason::Intact);
+        self.keep_counted(&mut choice, situation, &sound, Reason::Count);
+        for &timeline in &situation.live {
             // After a recovery to an earlier point, the newest backup is on a branch that nobody writes to any more.
-            if choice.active.contains(&line.timeline()) {
-                let mut leading = sound.iter().copied().rev().filter(|info| line.leads_from(info));
-                choice.keep_with_wal(leading.clone().next(), Reason::Timeline);
-                choice
-                    .keep_with_wal(leading.find(|info| start.is_some() && !in_window(info)), Reason::Window);
+            let leading = situation.leading_to(timeline);
+            choice.keep_with_wal(leading.last().copied(), Reason::Timeline);
+            choice.keep_with_wal(last_intact(&leading), Reason::Intact);
+            // Either may be production, so each gets the whole policy.
+            if situation.live.len() > 1 {
+                self.keep_counted(&mut choice, situation, &leading, Reason::Timeline);
             }
         }
-        choice.keep_recent_broken(history, broken, pins);
-        choice.keep_ancestors(history, &sound);
-        Ok(choice)
-    }
-
-    fn keep(&mut self, info: &'a BackupInfo, reason: Reason) {
-        self.keep_id(&info.id, reason);
-    }
-
-    fn keep_id(&mut self, id: &'a BackupId, reason: Reason) {
-        let known = self.kept.entry(id).or_insert(reason);
-        *known = reason.min(*known);
-    }
-
-    fn keep_with_wal(&mut self, backups: impl IntoIterator<Item = &'a BackupInfo>, reason: Reason) {
-        for info in backups {
-            self.keep(info, reason);
-            self.continuous.push(info);
+        if let Some(start) = self.window_start(situation.present) {
+            keep_window(&mut choice, situation, start);
         }
+        choice.keep_way_to_new_timelines(situation);
+        self.keep_broken(&mut choice, situation);
+        choice.keep_ancestors(situation);
+        choice
     }
 
-    /// A broken backup stays as long as it would if it were sound. Its id says when it began, even if nothing else does.
-    fn keep_recent_broken(
-        &mut self,
-        history: &'a ClusterHistory,
-        broken: &BTreeSet<BackupId>,
-        pins: &BTreeSet<BackupId>,
+    /// The rules that count backups. Unless a window says how far back WAL is kept, the newest and the daily ones do.
+    fn keep_counted<'a>(
+        &self,
+        choice: &mut Choice<'a>,
+        situation: &Situation<'a>,
+        backups: &[&'a BackupInfo],
+        newest_reason: Reason,
     ) {
-        let inventory = &history.inventory;
-        let oldest = self.continuous.iter().copied().min_by_key(|info| info.time);
-        for info in inventory.backups.iter().filter(|info| broken.contains(&info.id)) {
-            if oldest.is_none_or(|oldest| info.time >= oldest.time) {
-                self.keep(info, Reason::Broken);
+        let newest = backups.iter().rev().take(self.keep.unwrap_or(0)).map(|&info| (info, newest_reason));
+        for (info, reason) in newest.chain(self.by_calendar(backups, situation.present)) {
+            match self.window.is_none() && (reason == newest_reason || reason == Reason::Daily) {
+                true => choice.keep_with_wal([info], reason),
+                false => choice.keep_all([info], reason),
             }
         }
+    }
+
+    fn by_calendar<'a>(&self, backups: &[&'a BackupInfo], present: Present) -> Vec<(&'a BackupInfo, Reason)> {
+        let mut kept = Vec::new();
+        for (rule, (period, count, reason)) in self.calendar().enumerate() {
+            let mut last_of_period = BTreeMap::new();
+            for (index, info) in backups.iter().enumerate().filter(|(_, info)| !present.is_future(info.time))
+            {
+                let last = last_of_period.entry(period.around(info.time)).or_insert(index);
+                if info.corrupt_pages == 0 || backups[*last].corrupt_pages > 0 {
+                    *last = index;
+                }
+            }
+            let mut chosen: Vec<usize> = last_of_period.into_values().rev().take(count).collect();
+            // A backup from the future has no known period and takes no place. It stays until the finest rule has
+            // filled all of its places with later ones.
+            if rule == 0 {
+                let oldest = chosen.iter().copied().min().filter(|_| chosen.len() == count).unwrap_or(0);
+                chosen
+                    .extend((oldest..backups.len()).filter(|&index| present.is_future(backups[index].time)));
+            }
+            kept.extend(chosen.into_iter().map(|index| (backups[index], reason)));
+        }
+        kept
+    }
+
+    /// A broken backup stays as long as it would if it were sound, since it may be mended.
+    fn keep_broken<'a>(&self, choice: &mut Choice<'a>, situation: &Situation<'a>) {
+        let inventory = &situation.history.inventory;
+        let all: Vec<&BackupInfo> = inventory.backups.iter().collect();
+        let oldest = all.iter().position(|info| choice.is_continuous(&info.id));
+        let dated = self.by_calendar(&all, situation.present).into_iter().map(|(info, _)| info);
+        let wanted = all[oldest.unwrap_or(0)..].iter().copied().chain(dated);
+        choice.keep_all(wanted.filter(|info| situation.broken.contains(&info.id)), Reason::Broken);
+        // Only its id says when one without a readable manifest began.
         for (id, _) in &inventory.unreadable {
-            if pins.contains(id) || oldest.is_none_or(|oldest| !id.began_before(&oldest.id)) {
-                self.keep_id(id, Reason::Broken);
+            if choice.continuous.is_empty() || choice.continuous.iter().any(|info| !id.began_before(&info.id))
+            {
+                choice.keep(id, Reason::Broken);
             }
         }
-    }
-
-    /// Keeps what it takes to check each unconfirmed backup, or to do without it.
-    fn keep_ancestors(&mut self, history: &'a ClusterHistory, sound: &[&'a BackupInfo]) {
-        let (all, confirmed) = (&history.inventory.backups, &history.inventory.confirmed);
-        // Ancestors are older, so those that are kept here are still to come.
-        for info in all.iter().rev() {
-            if !self.keeps(&info.id) {
-                continue;
-            }
-            let mut wal = history.needed_by(info);
-            let anchor = history.inventory.anchor_of(info);
-            if let Some(anchor) = anchor {
-                self.keep(anchor, Reason::Ancestor);
-                let named =
-                    |link: &BackupInfo| [&link.parent, &link.anchor].contains(&&Some(anchor.id.clone()));
-                if let Some(parent) =
-                    all.iter().find(|it| !named(info) && Some(&it.id) == info.parent.as_ref())
-                {
-                    self.keep(parent, Reason::Ancestor);
-                }
-            }
-            if !is_trusted(info, confirmed) && anchor.is_none_or(|anchor| !sound.contains(&anchor)) {
-                let leads_here = |other: &BackupInfo| {
-                    let mut routes = history.timelines.iter();
-                    other.end_lsn <= info.end_lsn
-                        && routes.any(|it| it.leads_from(other) && it.leads_from(info))
-                };
-                if let Some(other) = sound.iter().rfind(|it| is_trusted(it, confirmed) && leads_here(it)) {
-                    self.keep(other, Reason::Ancestor);
-                    wal.start = wal.start.min(other.start_lsn);
-                }
-            }
-            self.needs.push((info, wal));
-        }
-        let seen: BTreeSet<&BackupId> = self.needs.iter().map(|(info, _)| &info.id).collect();
-        // Clocks can put an ancestor after its descendant.
-        let late = all.iter().filter(|info| self.kept.contains_key(&info.id) && !seen.contains(&info.id));
-        self.needs.extend(late.map(|info| (info, history.needed_by(info))));
-    }
-
-    pub(super) fn keeps(&self, id: &BackupId) -> bool {
-        self.kept.contains_key(id)
-    }
-
-    pub(super) fn ids(&self) -> impl Iterator<Item = &'a BackupId> {
-        self.kept.keys().copied()
-    }
-
-    pub(super) fn describe(&self, id: &BackupId) -> Option<Kept> {
-        let continuous = self.continuous.iter().any(|info| info.id == *id);
-        Some(Kept { id: id.clone(), reason: *self.kept.get(id)?, continuous })
     }
 }
 
-/// The timelines that were written to since this time, and in any case the last that was.
-fn written_since(objects: &[ObjectEntry], since: Timestamp) -> BTreeSet<Timeline> {
-    let writes = objects.iter().filter_map(|object| match object.kind {
-        ObjectKind::Wal(segment, Role::Whole | Role::Tail) => Some((object.modified, segment.timeline)),
-        ObjectKind::History(timeline) => Some((object.modified, timeline)),
-        _ => None,
-    });
-    let since = writes.clone().map(|(time, _)| time).max().map_or(since, |last| last.min(since));
-    writes.filter(|(time, _)| *time >= since).map(|(_, timeline)| timeline).collect()
+fn last_intact<'a>(backups: &[&'a BackupInfo]) -> Option<&'a BackupInfo> {
+    backups.iter().copied().rfind(|info| info.corrupt_pages == 0)
+}
+
+fn keep_window<'a>(choice: &mut Choice<'a>, situation: &Situation<'a>, start: Timestamp) {
+    let abandoned = &situation.history.inventory.abandoned;
+    for (&timeline, &time) in &situation.last_times {
+        if time > start && !(abandoned.contains(&timeline) && situation.present.is_future(time)) {
+            choice.active.insert(timeline);
+        }
+    }
+    let in_window = |info: &&BackupInfo| situation.is_after(info, start);
+    choice.keep_with_wal(situation.sound().into_iter().filter(in_window), Reason::Window);
+    for timeline in choice.active.clone() {
+        // All after the base stay, so one whose time is too early cannot take the base's place.
+        let leading = situation.leading_to(timeline);
+        let base = leading.iter().position(in_window).unwrap_or(leading.len()).saturating_sub(1);
+        choice.keep_with_wal(leading[base..].iter().copied(), Reason::Window);
+    }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
-use pgreel_base::parallel;
+use pgreel_base::{Result, parallel, unless_lost};
 use pgreel_history::ClusterHistory;
 use pgreel_repo::backup::{BackupId, BackupInfo, PackId};
 use pgreel_repo::notes;
+use pgreel_snapshot::Snapshot;
 
 use super::live::Live;
 use super::packs::unless_damaged;
@@ -41,11 +41,12 @@ impl<'a> Probe<'a> {
         Ok(self.damaged_packs.len() > known)
     }
 
-    /// Looks at a backup's own WAL, unless it has before.
-    pub(super) fn finds_lost_wal(&mut self, backup: &BackupInfo) -> Result<bool> {
+    /// Looks at a backup's label, control file and own WAL, unless it has before.
+    pub(super) fn finds_fault(&mut self, backup: &BackupInfo) -> Result<bool> {
         if !self.seen_backups.insert(backup.id.clone()) {
             return Ok(false);
         }
-        Ok(self.history.probe_wal(backup)?.is_some())
+        let opens = unless_lost(Snapshot::open(&self.history.cluster, &backup.id))?.is_some();
+        Ok(!opens || self.history.probe_wal(backup)?.is_some())
     }
 }

@@ -1,54 +1,71 @@
 //! Which WAL stays.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use anyhow::Result;
-use pgreel_repo::{ObjectEntry, ObjectKind, Role};
-use pgreel_wal::{Segment, Timeline};
-
-use super::policy::Choice;
-use super::{Remover, Report};
+use pgreel_base::{ErrorKind, Result};
 use pgreel_history::ClusterHistory;
 use pgreel_repo::notes::{Horizon, LAST};
+use pgreel_repo::{ObjectEntry, ObjectKind, Role};
+use pgreel_wal::{Lsn, Segment, Timeline};
 use rangemap::RangeInclusiveSet;
+
+use super::Report;
+use super::choice::Choice;
+use super::remover::Remover;
 
 pub(super) struct KeptWal {
     /// A timeline that it does not name loses nothing.
     horizon: Horizon,
     /// What kept backups need, which may lie behind the horizon.
     needed: BTreeMap<Timeline, RangeInclusiveSet<u64>>,
+    /// What running work and restored directories need, on any timeline.
+    held: RangeInclusiveSet<u64>,
 }
 
 impl KeptWal {
-    pub(super) fn of(history: &ClusterHistory, choice: &Choice, objects: &[ObjectEntry]) -> KeptWal {
-        let mut kept = KeptWal { horizon: Horizon::default(), needed: BTreeMap::new() };
+    pub(super) fn of(
+        history: &ClusterHistory,
+        choice: &Choice,
+        held: &[Range<Lsn>],
+        objects: &[ObjectEntry],
+    ) -> KeptWal {
+        let size = history.cluster.segment_size();
+        let numbers = |bytes: &Range<Lsn>| {
+            size.number_of(bytes.start)..=size.number_of(Lsn(bytes.end.0.saturating_sub(1)).max(bytes.start))
+        };
+        let mut kept = KeptWal {
+            horizon: Horizon::default(),
+            needed: BTreeMap::new(),
+            held: held.iter().map(numbers).collect(),
+        };
         if choice.continuous.is_empty() {
             return kept;
         }
-        let (size, ends) = (history.cluster.segment_size(), ends(history, objects));
-        for line in &history.timelines {
-            let (route, timeline) = (line, line.timeline());
+        let ends = ends(history, objects);
+        for wal in &history.timelines {
+            let timeline = wal.timeline();
             // A backup that leads to a timeline from one of its ancestors leads to that ancestor too, which so keeps
             // its share of the way.
-            let bases = choice.continuous.iter().filter(|info| route.leads_from(info));
+            let bases = choice.continuous.iter().filter(|info| wal.leads_from(info));
             let from = bases.map(|info| size.number_of(info.start_lsn)).min();
             let abandoned = ends.get(&timeline).copied().filter(|_| !choice.active.contains(&timeline));
             kept.horizon.kept_from.extend(from.or(abandoned).map(|from| (timeline, from)));
 
             // A segment that holds a fork has a copy on each side, and a restore to either may be asked for.
-            for (_, wal) in choice.needs.iter().filter(|(info, _)| route.leads_from(info)) {
-                let numbers = route.numbers(wal.clone());
-                for (owner, share) in line.shares() {
+            for (_, bytes) in choice.needs.iter().filter(|(info, _)| wal.leads_from(info)) {
+                let numbers = wal.numbers(bytes.clone());
+                for (owner, share) in wal.shares() {
                     let (first, end) = (share.start.max(*numbers.start()), share.end.min(numbers.end() + 1));
                     kept.needed.entry(owner).or_default().extend((first < end).then(|| first..=end - 1));
                 }
             }
         }
         // Without its history, a backup's way is unknown, and may lie on any timeline.
-        let has_way = |info| history.timelines.iter().any(|line| line.leads_from(info));
-        for (_, wal) in choice.needs.iter().filter(|(info, _)| !has_way(info)) {
-            for line in &history.timelines {
-                kept.needed.entry(line.timeline()).or_default().insert(line.numbers(wal.clone()));
+        let has_way = |info| history.timelines.iter().any(|wal| wal.leads_from(info));
+        for (_, bytes) in choice.needs.iter().filter(|(info, _)| !has_way(info)) {
+            for wal in &history.timelines {
+                kept.needed.entry(wal.timeline()).or_default().insert(wal.numbers(bytes.clone()));
             }
         }
         kept
@@ -56,6 +73,7 @@ impl KeptWal {
 
     fn keeps(&self, segment: Segment) -> bool {
         !self.horizon.has_passed(segment)
+            || self.held.contains(&segment.number)
             || self.needed.get(&segment.timeline).is_some_and(|runs| runs.contains(&segment.number))
     }
 
@@ -73,9 +91,16 @@ impl KeptWal {
         for (&timeline, &from) in &self.horizon.kept_from {
             horizon.kept_from.insert(timeline, from.max(history.inventory.horizon.on(timeline)));
         }
-        if horizon != history.inventory.horizon {
-            remover.act(|| remover.cluster.put_note(LAST, &horizon))?;
-        }
+        let mut is_saved = horizon == history.inventory.horizon;
+        let mut save_horizon = || {
+            if !is_saved {
+                match remover.act(|| remover.cluster.put_note(LAST, &horizon)) {
+                    Err(error) if error.kind() == ErrorKind::Full => {}
+                    saved => is_saved = saved.map(|_| true)?,
+                }
+            }
+            Result::<bool>::Ok(is_saved)
+        };
 
         let place = |object: &ObjectEntry| {
             if let ObjectKind::Wal(at, role) = object.kind { Some((at, role)) } else { None }
@@ -87,10 +112,16 @@ impl KeptWal {
             .collect();
         // A file goes before its parts.
         dead.sort_unstable_by_key(|object| place(object));
-        report.freed_bytes += remover.remove(dead.chunk_by(|a, b| segment(a) == segment(b)))?;
-        report.removed_segments =
-            dead.iter().filter(|object| matches!(object.kind, ObjectKind::Wal(_, Role::Whole))).count()
-                as u64;
+        let mut groups = dead.chunk_by(|a, b| segment(a) == segment(b));
+        // On a full disk, the oldest segments make room for the horizon.
+        while !save_horizon()?
+            && let Some(oldest) = groups.next()
+        {
+            report.freed_bytes += remover.remove([oldest].into_iter())?;
+        }
+        report.freed_bytes += remover.remove(groups)?;
+        let whole = dead.iter().filter(|object| matches!(object.kind, ObjectKind::Wal(_, Role::Whole)));
+        report.removed_segments += whole.count() as u64;
         Ok(())
     }
 }
@@ -101,8 +132,8 @@ fn ends(history: &ClusterHistory, objects: &[ObjectEntry]) -> BTreeMap<Timeline,
         ObjectKind::Wal(segment, _) => Some((segment.timeline, segment.number + 1)),
         _ => None,
     });
-    let forks = history.timelines.iter().flat_map(|line| {
-        let ancestors = line.shares().filter(|(timeline, _)| *timeline != line.timeline());
+    let forks = history.timelines.iter().flat_map(|wal| {
+        let ancestors = wal.shares().filter(|(timeline, _)| *timeline != wal.timeline());
         ancestors.map(|(timeline, share)| (timeline, share.end))
     });
     let mut ends = BTreeMap::new();

@@ -1,6 +1,7 @@
 //! What jobs leave in the repository for each other: small facts beside the data. Unlike data, they can be replaced.
 
 mod access;
+mod wal_hold;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,6 +11,7 @@ use pgreel_wal::{Lsn, Segment, Timeline};
 use serde::{Deserialize, Serialize};
 
 pub use access::Note;
+pub use wal_hold::WalHold;
 
 use crate::Cluster;
 use crate::backup::{BackupId, BackupInfo, BackupKind};
@@ -21,6 +23,8 @@ pub const LAST: &str = "last";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pin {
     pub time: Timestamp,
+    pub note: Option<String>,
+    pub until: Option<Timestamp>,
 }
 
 impl Note for Pin {
