@@ -254,7 +254,10 @@ fn failed_backups(
 ) -> Result<BTreeMap<BackupId, BackupProblem>> {
     let mut failed = BTreeMap::new();
     for id in verification.iter().flat_map(|last| &last.broken_backups) {
-        failed.insert(id.clone(), BackupProblem::Damaged("the last `pgreel verify` found it damaged".into()));
+        failed.insert(
+            id.clone(),
+            BackupProblem::Damaged("it was found damaged by the last `pgreel verify`".into()),
+        );
     }
     for id in notes::backups_with::<BrokenBackup>(cluster)? {
         let note: Option<BrokenBackup> = notes::readable(cluster, id.as_str())?;

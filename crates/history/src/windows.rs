@@ -210,8 +210,9 @@ fn last_point(wal: &TimelineWal, stretch: Range<Lsn>) -> Result<Point> {
             facts = unless_lost(wal.facts_in(start..stretch.end))?.unwrap_or_default();
         }
         lsn = lsn.or(facts.last.map(|(_, end)| end.min(stretch.end)));
-        time = facts.latest_time().map(instant);
-        if time.is_some() {
+        time = time.max(facts.latest_time().map(instant));
+        // A checkpoint bears the time at which it began, so a commit before its record can be later.
+        if facts.outcomes.is_some() {
             break;
         }
     }

@@ -13,6 +13,7 @@ pub mod drill;
 pub mod expire;
 pub mod fetch;
 pub mod inspect;
+pub mod intake;
 pub mod merge;
 pub mod receive;
 pub mod restore;

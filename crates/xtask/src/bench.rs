@@ -14,3 +14,8 @@ pub fn run(args: &[&str]) -> Result<()> {
     Err(Command::new(bench).env("PGREEL_TEST_BINARY", pgreel).args(args).exec())
         .context("cannot run the benchmark")
 }
+
+pub fn simulate(args: &[&str]) -> Result<()> {
+    let [simulation] = cargo::build(["pgreel-simulation"], "release")?;
+    Err(Command::new(simulation).args(args).exec()).context("cannot run the simulation")
+}

@@ -21,6 +21,7 @@ Usage: cargo xtask TASK [ARGS]
   soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
   deb                   Build the Debian package
   faults [N] [--seed S] Push, back up and expire under store faults and kill -9 [default: 1000 schedules]
+  simulate [N] [--seed S] Check status, planning, expire and verify on seeded histories [default: a million]
   corpus NAME...        Record workloads for the benchmarks ahead of time
   fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
 
@@ -40,6 +41,7 @@ fn main() -> ExitCode {
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
         ["oracle" | "crashes" | "faults" | "corpus" | "soak", ..] => bench::run(&args),
+        ["simulate", ref rest @ ..] => bench::simulate(rest),
         ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");

@@ -2,6 +2,7 @@
 
 mod archiver;
 mod backups;
+mod branches;
 mod crafted;
 mod faults;
 mod fetching;
@@ -27,3 +28,4 @@ mod tail;
 mod targets;
 mod timelines;
 mod verifying;
+mod windows;

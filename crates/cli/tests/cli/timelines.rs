@@ -83,7 +83,8 @@ fn a_test_restore_does_not_poison_the_archive_unnoticed() {
     mark(&primary, 3);
     let newer = repo.backup(&primary, &[]);
 
-    let (mut branch, report) = repo.restore(&postgres, &[]);
+    repo.pgreel.run(["restore", &repo.path("refused")]).code(1).stderr_has("timelines 1 and 2 compete");
+    let (mut branch, report) = repo.restore(&postgres, &["--timeline", "2"]);
     assert_eq!((&report["backup"]["id"], &report["timeline"]), (&older.into(), &2.into()));
     assert!(report["warnings"].to_string().contains("--timeline 1"), "{report}");
     branch.recover();

@@ -1,47 +1,21 @@
 //! Archiving: `wal push`, and the worker behind the archive module.
-//!
-//! Files are stored in parallel and in any order. Then, in order, each segment's edge is checked against the one
-//! before, and only after that is it acknowledged.
 
+mod archiver;
 mod candidate;
-mod edges;
-mod store;
-mod streamed;
 mod worker;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pgreel_base::{Progress, parallel};
-use pgreel_repo::wal::Damage;
 use pgreel_repo::{Options, Repository, SystemId};
-use serde::Serialize;
 
-pub(crate) use streamed::{FileReader, StreamArchiver};
+pub use crate::intake::{Outcome, Pushed};
 pub use worker::Worker;
 
+use crate::intake::Edges;
+use archiver::Archiver;
 use candidate::Candidate;
-use edges::Edges;
-use store::Archiver;
-
-/// What became of one file.
-#[derive(Debug, Serialize)]
-pub struct Pushed {
-    pub name: String,
-    pub outcome: Outcome,
-    pub bytes: u64,
-    pub stored_bytes: u64,
-    /// The file is stored all the same.
-    pub damage: Option<Damage>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Stored,
-    AlreadyStored,
-    Repaired,
-}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PushOptions {
@@ -82,8 +56,10 @@ pub fn push(
         threads,
         |file| (file, archiver.store(file)),
         |stored| {
-            if let Some(first) = files.first() {
-                edges.expect(&archiver, first);
+            if let Some(first) = files.first()
+                && let Ok(cluster) = archiver.cluster_of(first)
+            {
+                edges.expect(&cluster, first.name);
             }
             results.extend(stored.map(|(file, stored)| {
                 progress.advance(file.len);

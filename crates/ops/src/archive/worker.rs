@@ -14,8 +14,8 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use pgreel_repo::{Options, Repository};
 use pgreel_wal::{FileName, Segment, SegmentSize};
 
-use super::store::Unacknowledged;
 use super::{Archiver, Candidate, Edges, PushOptions, Pushed, open_for};
+use crate::intake::Unacknowledged;
 
 /// How often to make sure that the repository is still the one that was opened.
 const RECHECK: Duration = Duration::from_secs(5);

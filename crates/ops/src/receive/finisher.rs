@@ -1,5 +1,6 @@
 //! Archives complete tails and removes them, on a thread of its own, so that no commit waits for compression.
 
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
@@ -8,12 +9,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded};
 use pgreel_base::refused;
-use pgreel_repo::wal::StoredFile;
-use pgreel_repo::{Cluster, Repository};
-use pgreel_wal::Segment;
+use pgreel_repo::Cluster;
+use pgreel_repo::wal::{FileReader, StoredFile};
+use pgreel_wal::{FileName, Segment};
 
 use super::retry::{self, Backoff};
-use crate::archive::{FileReader, StreamArchiver};
+use crate::intake::{self, Edges, Source};
 
 /// Streaming waits when this many tails do, so that they cannot fill the repository.
 const BACKLOG: usize = 256;
@@ -29,14 +30,14 @@ pub(super) struct Finisher {
 }
 
 impl Finisher {
-    pub(super) fn start(repository: &Repository) -> Finisher {
+    pub(super) fn start() -> Finisher {
         let ((queue, tails), (failure, outcome)) = (bounded(BACKLOG), bounded(1));
         let abandoned = Arc::new(AtomicBool::new(false));
-        let (archiver, stop) = (StreamArchiver::new(repository), abandoned.clone());
+        let stop = abandoned.clone();
         thread::spawn(move || {
             // On Linux this is the priority of the calling thread alone.
             let _ = rustix::process::nice(NICENESS);
-            if let Err(error) = work(archiver, &tails, &stop) {
+            if let Err(error) = work(&tails, &stop) {
                 let _ = failure.send(error);
             }
         });
@@ -72,11 +73,12 @@ impl Finisher {
     }
 }
 
-fn work(mut archiver: StreamArchiver, tails: &Receiver<(Cluster, Segment)>, stop: &AtomicBool) -> Result<()> {
+fn work(tails: &Receiver<(Cluster, Segment)>, stop: &AtomicBool) -> Result<()> {
+    let mut edges = Edges::default();
     for (cluster, segment) in tails {
         let mut backoff = Backoff::default();
         while !stop.load(Relaxed) {
-            match finish(&mut archiver, &cluster, segment) {
+            match finish(&mut edges, &cluster, segment) {
                 Ok(()) => break,
                 Err(error) if retry::may_pass(&error, true) => backoff.pause_after(&error, stop),
                 Err(error) => return Err(error),
@@ -86,7 +88,7 @@ fn work(mut archiver: StreamArchiver, tails: &Receiver<(Cluster, Segment)>, stop
     Ok(())
 }
 
-fn finish(archiver: &mut StreamArchiver, cluster: &Cluster, segment: Segment) -> Result<()> {
+fn finish(edges: &mut Edges, cluster: &Cluster, segment: Segment) -> Result<()> {
     let (name, tail) = (cluster.name_of(segment), cluster.open_tail(segment)?);
     let is_archived = cluster.has_durably(segment)?;
     if !is_archived && !tail.as_ref().is_some_and(|tail| tail.is_complete()) {
@@ -108,7 +110,8 @@ fn finish(archiver: &mut StreamArchiver, cluster: &Cluster, segment: Segment) ->
             tracing::warn!("the tail of {name} is kept, since the archived segment does not begin with it");
             return Ok(());
         }
-        archiver.archive(cluster, segment, &tail)?;
+        // Nobody could repair with this copy by hand: it is in no pg_wal for long. The damaged one is kept.
+        edges.acknowledge(intake::store(cluster.clone(), &Streamed { name, tail: &tail }, true)?)?;
     }
     // A writer that may not delete can still work.
     if let Err(error) = cluster.delete_tail(&listed) {
@@ -137,5 +140,28 @@ fn is_beginning_of_archived(
     match compare() {
         Err(error) if error.is_loss() => Ok(false),
         other => Ok(other?),
+    }
+}
+
+struct Streamed<'a> {
+    name: FileName,
+    tail: &'a StoredFile,
+}
+
+impl Source for Streamed<'_> {
+    fn name(&self) -> FileName {
+        self.name
+    }
+
+    fn size(&self) -> u64 {
+        self.tail.size()
+    }
+
+    fn open(&self) -> io::Result<impl Read> {
+        Ok(FileReader::new(self.tail))
+    }
+
+    fn is_in_use(&self) -> bool {
+        false
     }
 }

@@ -58,7 +58,7 @@ pub fn receive(
         repository,
         options,
         stop,
-        finisher: Finisher::start(repository),
+        finisher: Finisher::start(),
         gone: BTreeSet::new(),
         report: Report::default(),
     };

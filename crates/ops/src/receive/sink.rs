@@ -3,12 +3,11 @@
 use anyhow::{Result, bail};
 use pgreel_base::refused;
 use pgreel_repo::Cluster;
-use pgreel_repo::wal::{StoredFile, Summarizer, TailWriter};
+use pgreel_repo::wal::{FileReader, StoredFile, Summarizer, TailWriter};
 use pgreel_wal::{Lsn, Problem, Segment};
 
 use super::finisher::Finisher;
 use super::resume::{Proof, Start};
-use crate::archive::FileReader;
 
 /// A batch is written when it has grown to this, whatever else is waiting.
 const BATCH_LEN: usize = 4 << 20;

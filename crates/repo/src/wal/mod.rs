@@ -6,6 +6,7 @@
 mod continuation;
 mod listing;
 mod read;
+mod reader;
 mod summary;
 mod tail;
 mod unfinished;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use continuation::{ContinuationRecord, Continuations};
 pub use listing::{ArchivedFile, ArchivedSegment};
 pub use read::StoredFile;
+pub use reader::FileReader;
 pub use summary::{Damage, Event, Facts, NOTABLE_CHANGES, Outcomes, Summarizer, Summary, WalEventKind};
 pub use tail::{ListedTail, Tail, TailWriter};
 pub use unfinished::Unfinished;

@@ -7,11 +7,10 @@ use pgreel_repo::Cluster;
 use pgreel_repo::notes::MinimalWal;
 use pgreel_wal::{FileName, Segment};
 
-use super::store::Unacknowledged;
-use super::{Archiver, Candidate, Pushed};
+use super::{Pushed, Unacknowledged};
 
 #[derive(Default)]
-pub(super) struct Edges {
+pub struct Edges {
     /// It stands after the last segment, which saves reading that summary back if the next one follows it.
     walker: Option<Walker>,
 }
@@ -24,16 +23,16 @@ impl Edges {
 
     /// Reads what acknowledging this file will most likely need, while it is being stored. If that fails or the guess
     /// is wrong, it is read then.
-    pub(super) fn expect(&mut self, archiver: &Archiver, file: &Candidate) {
-        if let (FileName::Segment(name), Ok(cluster)) = (file.name, archiver.cluster_of(file))
+    pub(crate) fn expect(&mut self, cluster: &Cluster, name: FileName) {
+        if let FileName::Segment(name) = name
             && let Ok(segment) = cluster.segment(name)
         {
             let before = segment.number.checked_sub(1).map(|number| Segment { number, ..segment });
-            let _read_again_if_needed = self.walker(&cluster).stand_after(before);
+            let _read_again_if_needed = self.walker(cluster).stand_after(before);
         }
     }
 
-    pub(super) fn acknowledge(&mut self, stored: Unacknowledged) -> Result<Pushed> {
+    pub fn acknowledge(&mut self, stored: Unacknowledged) -> Result<Pushed> {
         let Unacknowledged { mut pushed, cluster, segment: Some((segment, summary)) } = stored else {
             return Ok(stored.pushed);
         };
