@@ -10,24 +10,26 @@
 
 pub mod backup;
 mod cluster;
+mod compression;
 mod frame;
 mod holdings;
+mod init;
 mod keys;
 mod lease;
 pub mod loose;
+mod marker;
 pub mod notes;
 mod object;
+mod open;
 mod pool;
 mod repository;
 mod seal;
 pub mod wal;
 
 pub use cluster::{Cluster, Identity, SystemId};
+pub use compression::Compression;
 pub use holdings::{ObjectEntry, ObjectKind, Role};
 pub use keys::{Credential, MasterKey};
 pub use lease::{Hold, Holder, Lease, Work, release_leases_for_exit};
 pub use notes::{Note, WalHold};
-pub use repository::{Compression, Options, Repository};
-
-/// The version of the stored format that this release writes, and the newest that it reads.
-pub const FORMAT_VERSION: u16 = 1;
+pub use repository::{Options, Repository};

@@ -7,10 +7,11 @@ use pgreel_base::{Error, Result, random};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::FORMAT_VERSION;
 use crate::frame::{Frame, FrameInfo, Framer};
 use crate::seal::{Seal, Secrets, TAG_LEN};
 
+/// The version of the stored format that this release writes, and the newest that it reads.
+const FORMAT_VERSION: u16 = 1;
 const MAGIC: &[u8; 6] = b"PGREEL";
 /// Magic, version, the sealed head's length, a salt, and the CRC-32C of those.
 pub(crate) const PREFIX_LEN: usize = 6 + 2 + 4 + 16 + 4;
@@ -123,6 +124,20 @@ impl Head {
 
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.meta).map_err(|error| Error::damaged(&self.key, error))
+    }
+}
+
+/// A whole object in memory, its frames still sealed.
+pub(crate) struct Object {
+    pub head: Head,
+    pub bytes: Bytes,
+}
+
+impl Object {
+    pub(crate) fn parse(secrets: &Secrets, key: &str, bytes: Bytes) -> Result<Object> {
+        let head = Head::parse(secrets, key, &bytes)?;
+        head.check_len(bytes.len() as u64)?;
+        Ok(Object { head, bytes })
     }
 }
 

@@ -3,8 +3,6 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use zeroize::Zeroizing;
 
-use crate::MasterKey;
-
 pub(crate) const TAG_LEN: usize = 16;
 type Key = Zeroizing<[u8; 32]>;
 
@@ -16,8 +14,8 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    pub(crate) fn new(master: Option<&MasterKey>) -> Secrets {
-        let material = master.map_or(&[0; 32], MasterKey::bytes);
+    pub(crate) fn new(master: Option<&[u8; 32]>) -> Secrets {
+        let material = master.unwrap_or(&[0; 32]);
         let derive = |purpose| Zeroizing::new(blake3::derive_key(purpose, material));
         Secrets {
             encrypted: master.is_some(),

@@ -6,8 +6,7 @@ use pgreel_wal::{FileName, History, Segment, SegmentName, Timeline};
 use super::{ArchivedSegment, Meta, Summarizer, Summary, Tail, summary};
 use crate::Cluster;
 use crate::frame::Content;
-use crate::object::from_binary;
-use crate::repository::Object;
+use crate::object::{Object, from_binary};
 
 /// Far more than the history of any real timeline.
 const MAX_TEXT_LEN: u64 = 16 << 20;

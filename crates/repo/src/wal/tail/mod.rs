@@ -7,10 +7,8 @@ mod piece;
 mod read;
 mod write;
 
-use std::thread;
-
 use jiff::Timestamp;
-use pgreel_base::{Result, random};
+use pgreel_base::{Result, parallel, random};
 use pgreel_wal::{Segment, SegmentName};
 
 pub use read::Tail;
@@ -73,10 +71,8 @@ impl Cluster {
 
     /// Removes the pieces that were listed.
     pub fn delete_tail(&self, tail: &ListedTail) -> Result<()> {
-        for group in tail.pieces.chunks(self.repository().lookups()) {
-            at_once(group, |piece| self.shared().store.delete(&piece.key))?;
-        }
-        Ok(())
+        let delete = |piece: &ListedPiece| self.shared().store.delete(&piece.key);
+        parallel::map(&tail.pieces, self.repository().lookups(), delete).map(drop)
     }
 
     /// Whether the whole segment is archived. If so it is durable too, even if its writer has not yet seen to that.
@@ -94,18 +90,4 @@ impl Cluster {
         let offset = usize::from_str_radix(parts.next()?, 16).ok()?;
         ((offset as u64) < self.segment_size().bytes()).then_some((segment, offset))
     }
-}
-
-/// Does `work` on every piece, each on a thread of its own.
-fn at_once<T: Send>(
-    pieces: &[ListedPiece],
-    work: impl Fn(&ListedPiece) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    thread::scope(|scope| {
-        let threads: Vec<_> = pieces.iter().map(|piece| scope.spawn(|| work(piece))).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }

@@ -1,10 +1,10 @@
 //! Putting a tail together from its pieces.
 
-use pgreel_base::{Error, Result};
+use pgreel_base::{Error, Result, parallel};
 use pgreel_wal::{Lsn, Segment};
 
 use super::piece::{Entry, Piece};
-use super::{FOLDER, FRAME_LEN, ListedPiece, ListedTail, at_once};
+use super::{FOLDER, FRAME_LEN, ListedPiece, ListedTail};
 use crate::Cluster;
 use crate::wal::Damage;
 
@@ -124,9 +124,10 @@ impl Tail {
             disagreement: None,
         };
         while let Some(group) = left.split_off(..self.group_len(left)).filter(|group| !group.is_empty()) {
-            for (piece, bytes) in
-                group.iter().zip(at_once(group, |piece| shared.store.get(&piece.key, None))?)
-            {
+            let contents = parallel::map(group, self.cluster.repository().lookups(), |piece| {
+                shared.store.get(&piece.key, None)
+            })?;
+            for (piece, bytes) in group.iter().zip(contents) {
                 let bytes = bytes.unwrap_or_default();
                 match Piece::read(&shared.secrets, &piece.key, &bytes, |entry| assembly.add(&entry)) {
                     Err(error) if error.is_loss() => assembly.unreadable = true,
@@ -186,12 +187,9 @@ impl Tail {
     /// been removed since.
     pub fn secure(&self) -> Result<bool> {
         let store = &self.cluster.shared().store;
-        for group in self.listed.pieces.chunks(self.cluster.repository().lookups()) {
-            if at_once(group, |piece| store.secure(&piece.key))?.contains(&false) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let threads = self.cluster.repository().lookups();
+        let present = parallel::map(&self.listed.pieces, threads, |piece| store.secure(&piece.key))?;
+        Ok(!present.contains(&false))
     }
 
     /// Gives back the memory that saves reading it again.

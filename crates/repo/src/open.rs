@@ -1,0 +1,57 @@
+//! Opening a repository.
+
+use pgreel_base::{Result, refused};
+use pgreel_store::{Clock, Store};
+
+use crate::cluster::{SystemId, registration_key};
+use crate::keys::{Credential, MasterKey};
+use crate::marker::{Marker, read_keyring, read_marker};
+use crate::repository::{Options, Repository, both};
+
+impl Repository {
+    pub fn open(options: &Options) -> Result<Repository> {
+        Repository::open_expecting(options, None)
+    }
+
+    /// Opens the repository, and saves a round trip if this cluster is then asked for.
+    pub fn open_expecting(options: &Options, cluster: Option<SystemId>) -> Result<Repository> {
+        let location = &options.location;
+        let store = pgreel_store::connect(location, &options.store)?;
+        let read_early = || {
+            let key = registration_key(cluster?);
+            store.get(&key, None).ok()?.map(|bytes| (key, bytes))
+        };
+        let (marker, read_early) = both(location, || read_marker(&*store, location), read_early);
+        let marker = marker?;
+        let master = unlock(&*store, &marker, options)?;
+        let repository = Repository::assemble(options, store, marker, master, Clock::System);
+        repository.0.keep_for_next_read(read_early);
+        Ok(repository)
+    }
+}
+
+/// The master key, if the repository is encrypted.
+fn unlock(store: &dyn Store, marker: &Marker, options: &Options) -> Result<Option<MasterKey>> {
+    let location = &options.location;
+    let master = match (&marker.key_fingerprint, &options.credential) {
+        (None, None | Some(Credential::DefaultKeyFile(_))) => None,
+        // Whoever can write to the store could otherwise swap in a plain repository and be sent the data.
+        (None, Some(_)) => {
+            return Err(refused!("{location} is not encrypted, but a key file or passphrase is set")
+                .with_hint("if this is the right repository, unset key_file and the passphrase."));
+        }
+        (Some(_), None) => {
+            return Err(refused!("{location} is encrypted")
+                .with_hint("set key_file in the settings file, or PGREEL_KEY_FILE or PGREEL_PASSPHRASE."));
+        }
+        (Some(_), Some(Credential::KeyFile(path) | Credential::DefaultKeyFile(path))) => {
+            Some(MasterKey::read(path)?)
+        }
+        (Some(_), Some(Credential::Passphrase(passphrase))) => Some(read_keyring(store)?.unlock(passphrase)?),
+    };
+    if master.as_ref().map(MasterKey::fingerprint) != marker.key_fingerprint {
+        return Err(refused!("wrong key for {location}: it belongs to another repository")
+            .with_hint("the passphrase opens it too."));
+    }
+    Ok(master)
+}

@@ -1,0 +1,133 @@
+//! An open repository.
+
+mod objects;
+mod threads;
+
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use pgreel_base::{Result, refused};
+use pgreel_store::{Clock, Location, Store, StoreOptions};
+
+pub(crate) use threads::both;
+
+use crate::compression::Compression;
+use crate::frame::Framer;
+use crate::keys::{Credential, KEYRING, Keyring, MasterKey};
+use crate::marker::{Marker, in_the_clear, read_keyring, read_marker};
+use crate::pool::Pool;
+use crate::seal::Secrets;
+
+/// Everything needed to open a repository.
+#[derive(Clone)]
+pub struct Options {
+    pub location: Location,
+    pub store: StoreOptions,
+    pub credential: Option<Credential>,
+    pub compression: Compression,
+    /// How many threads may compress or decompress at a time.
+    pub jobs: usize,
+}
+
+/// An open repository. Clones share their connections and their jobs.
+#[derive(Clone)]
+pub struct Repository(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub store: Box<dyn Store>,
+    pub secrets: Secrets,
+    pub jobs: Pool<Job>,
+    options: Options,
+    marker: Marker,
+    master: Option<MasterKey>,
+    clock: Clock,
+    /// An object that was read along with the marker, until it is asked for.
+    read_early: Mutex<Option<(String, Bytes)>>,
+}
+
+/// The memory of one job.
+#[derive(Default)]
+pub(crate) struct Job {
+    pub framer: Framer,
+    pub buffer: Vec<u8>,
+}
+
+impl Repository {
+    pub(crate) fn assemble(
+        options: &Options,
+        store: Box<dyn Store>,
+        marker: Marker,
+        master: Option<MasterKey>,
+        clock: Clock,
+    ) -> Repository {
+        let (secrets, jobs) = (Secrets::new(master.as_ref().map(MasterKey::bytes)), Pool::new(options.jobs));
+        let (options, read_early) = (options.clone(), Mutex::default());
+        Repository(Arc::new(Shared { store, secrets, jobs, options, marker, master, clock, read_early }))
+    }
+
+    /// The time by this host's clock, which may be wrong.
+    pub fn now(&self) -> jiff::Timestamp {
+        self.0.clock.now()
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
+    pub fn sleep(&self, duration: std::time::Duration) {
+        self.0.clock.sleep(duration);
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.0.options.location
+    }
+
+    /// Random, and the same for all of the repository's life.
+    pub fn id(&self) -> &str {
+        &self.0.marker.id
+    }
+
+    pub fn master_key(&self) -> Option<&MasterKey> {
+        self.0.master.as_ref()
+    }
+
+    /// Whether this file holds the repository's key.
+    pub fn is_opened_by(&self, key_file: &std::path::Path) -> bool {
+        MasterKey::read(key_file).is_ok_and(|key| Some(key.fingerprint()) == self.0.marker.key_fingerprint)
+    }
+
+    /// Fails unless the repository is still there. An unmounted disk or a deleted bucket answers "no such object"
+    /// to everything, so only this makes such an answer proof.
+    pub fn confirm_present(&self) -> Result<()> {
+        if read_marker(&*self.0.store, self.location())? != self.0.marker {
+            return Err(refused!("{} was replaced by another repository", self.location()));
+        }
+        Ok(())
+    }
+
+    /// Checks the object that the passphrase opens, if the repository is encrypted.
+    pub fn check_keyring(&self) -> Result<()> {
+        self.master_key().map_or(Ok(()), |_| read_keyring(&*self.0.store).map(drop))
+    }
+
+    /// Rewrites one object. The old passphrase stops working, and key files go on working.
+    pub fn change_passphrase(&self, passphrase: &str) -> Result<()> {
+        let master = self.master_key().ok_or_else(|| refused!("{} is not encrypted", self.location()))?;
+        self.0.store.replace(KEYRING, in_the_clear(KEYRING, &Keyring::lock(master, passphrase)?))
+    }
+
+    /// Whether the store is full or nearly so, as far as it can tell.
+    pub fn is_short_of_space(&self) -> bool {
+        self.0.store.is_short_of_space()
+    }
+
+    /// The time by the store's clock, if it can tell without storing anything.
+    pub fn store_time(&self) -> Option<jiff::Timestamp> {
+        self.0.store.time()
+    }
+
+    /// Removes the unfinished files of writers that died before this time.
+    pub fn sweep(&self, before: jiff::Timestamp) -> Result<()> {
+        self.0.store.sweep(before)
+    }
+}
