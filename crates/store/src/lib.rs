@@ -6,6 +6,8 @@ mod cloud;
 mod directory;
 mod location;
 mod memory;
+mod options;
+mod variables;
 
 use std::ops::Range;
 
@@ -14,9 +16,9 @@ use jiff::Timestamp;
 use pgreel_base::Result;
 
 pub use clock::Clock;
-pub use cloud::StoreOptions;
 pub use location::Location;
 pub use memory::Memory;
+pub use options::StoreOptions;
 
 /// The object that makes a place a repository. A directory without it is not written to, since its disk may be unmounted.
 pub const MARKER: &str = "pgreel-repository";
@@ -38,6 +40,14 @@ pub struct Listing {
     pub objects: Vec<Listed>,
 }
 
+impl Listing {
+    fn sorted(mut self) -> Listing {
+        self.folders.sort_unstable();
+        self.objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        self
+    }
+}
+
 /// Keys are paths with `/` between their parts. `None` always means that the store says there is no such object.
 pub trait Store: Send + Sync {
     /// Makes the place itself, for a new repository.
@@ -50,11 +60,27 @@ pub trait Store: Send + Sync {
     /// is whole and durable afterwards.
     fn create(&self, key: &str, content: Bytes) -> Result<bool>;
 
+    /// Tries to [`create`](Self::create) an object whose key is taken, and says whether the store stood by the
+    /// condition. Some that speak S3 ignore it, and some answer that they do not implement it.
+    fn refuses_to_overwrite(&self, key: &str, content: Bytes) -> Result<bool> {
+        Ok(!self.create(key, content)?)
+    }
+
     /// Stores an object atomically and durably, over whatever is there.
     fn replace(&self, key: &str, content: Bytes) -> Result<()>;
 
     /// Removes an object durably, if it is there.
     fn delete(&self, key: &str) -> Result<()>;
+
+    /// Like [`delete`](Self::delete), but false if these credentials may not delete.
+    fn try_delete(&self, key: &str) -> Result<bool> {
+        self.delete(key).map(|()| true)
+    }
+
+    /// Whether it refuses every change.
+    fn is_read_only(&self) -> bool {
+        false
+    }
 
     /// Like [`delete`](Self::delete), for an object that would do no harm if a power cut brought it back.
     fn discard(&self, key: &str) -> Result<()> {
@@ -98,11 +124,10 @@ pub trait Appender: Send {
 }
 
 pub fn connect(location: &Location, options: &StoreOptions) -> Result<Box<dyn Store>> {
+    options.check_for(location).map_err(|error| error.while_doing(format!("cannot use {location}")))?;
     Ok(match location {
         Location::Memory => Box::new(Memory::new(Clock::System)),
         Location::Directory(root) => Box::new(directory::Directory::new(root.clone())),
-        Location::Bucket { scheme, bucket, prefix } => {
-            Box::new(cloud::Cloud::connect(scheme, bucket, prefix, options)?)
-        }
+        Location::Bucket { scheme, bucket, prefix } => cloud::connect(scheme, bucket, prefix, options)?,
     })
 }

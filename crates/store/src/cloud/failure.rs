@@ -5,7 +5,7 @@ use std::fmt;
 
 use reqwest::header::HeaderMap;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(super) enum Cause {
     /// The server answered with an error.
     Reply { status: u16, code: String, message: String, region: Option<String> },
@@ -17,6 +17,8 @@ pub(super) enum Cause {
     Untrusted(String),
     /// The server's answer is not one that a store gives.
     Garbled(String),
+    /// There were no credentials to sign the request with.
+    NoLogin(pgreel_base::Error),
 }
 
 #[derive(Clone, Debug)]
@@ -42,10 +44,25 @@ impl Cause {
         }
     }
 
+    /// Azure takes a deletion only as a batch, and answers 202 with the deletion's own reply in the body.
+    pub(super) fn within_batch(body: &str) -> Option<Cause> {
+        let status = body.lines().find_map(|line| line.strip_prefix("HTTP/1.1 ")?.get(..3)?.parse().ok());
+        let code = body.lines().find_map(|line| line.strip_prefix("x-ms-error-code:")).unwrap_or_default();
+        let message = one_line(element(body, "Message").unwrap_or_default());
+        match status {
+            Some(200..300) => None,
+            Some(status) => Some(Cause::Reply { status, code: one_line(code), message, region: None }),
+            None => Some(Cause::Garbled("a batch has no reply to its request".into())),
+        }
+    }
+
     pub(super) fn of_error(error: reqwest::Error) -> Cause {
         let error = error.without_url();
         let root = one_line(&chain(&error).last().unwrap_or(&error).to_string());
-        if root.contains("peer certificate") { Cause::Untrusted(root) } else { Cause::Network(root) }
+        let is_certificate = |error: &(dyn Error + 'static)| {
+            matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+        };
+        if chain(&error).any(is_certificate) { Cause::Untrusted(root) } else { Cause::Network(root) }
     }
 
     /// Whether the same request may succeed a moment later.
@@ -54,11 +71,17 @@ impl Cause {
             // S3 answers 409 to one of two writes that race, before either has won.
             Cause::Reply { status: 409, code, .. } => !code.starts_with("Blob"),
             Cause::Reply { status: 400, code, .. } => {
-                ["RequestTimeout", "IncompleteBody", "XAmzContentSHA256Mismatch"].contains(&code.as_str())
+                let in_transit = [
+                    "IncompleteBody",
+                    "BadDigest",
+                    "XAmzContentSHA256Mismatch",
+                    "XAmzContentChecksumMismatch",
+                ];
+                code == "RequestTimeout" || code == "Throttling" || in_transit.contains(&code.as_str())
             }
             Cause::Reply { status, .. } => matches!(status, 200 | 408 | 429 | 499 | 500 | 502..),
             Cause::Network(_) | Cause::Stalled(_) | Cause::Garbled(_) => true,
-            Cause::Untrusted(_) => false,
+            Cause::Untrusted(_) | Cause::NoLogin(_) => false,
         }
     }
 }
@@ -66,7 +89,11 @@ impl Cause {
 impl Failure {
     /// The transport's failure, which `object_store` has wrapped in its own.
     pub(super) fn within(error: &object_store::Error) -> Option<Failure> {
-        chain(error).find_map(|error| error.downcast_ref()).cloned()
+        let no_login = || {
+            let cause = Cause::NoLogin(chain(error).find_map(|error| error.downcast_ref()).cloned()?);
+            Some(Failure { cause, host: String::new(), for_credentials: true, repeated: false })
+        };
+        chain(error).find_map(|error| error.downcast_ref()).cloned().or_else(no_login)
     }
 
     pub(super) fn garbled(error: &object_store::Error) -> Failure {
@@ -94,6 +121,29 @@ impl Failure {
         matches!(self.reply(), (412 | 304, _) | (409, "BlobAlreadyExists"))
     }
 
+    /// Whether the store knows who asks, and does not let them do this.
+    pub(super) fn is_forbidden(&self) -> bool {
+        let codes = ["AccessDenied", "AuthorizationPermissionMismatch"];
+        matches!(self.reply(), (403, code) if codes.contains(&code))
+    }
+
+    /// Whether newer credentials might be let in.
+    pub(super) fn may_be_stale_login(&self) -> bool {
+        match &self.cause {
+            Cause::Reply { status: 400, code, .. } => {
+                self.for_credentials
+                    || ["ExpiredToken", "InvalidToken", "TokenRefreshRequired"].contains(&code.as_str())
+            }
+            Cause::Reply { status, .. } => matches!(status, 401 | 403),
+            Cause::NoLogin(_) => true,
+            _ => false,
+        }
+    }
+
+    pub(super) fn is_not_implemented(&self) -> bool {
+        self.reply().0 == 501
+    }
+
     pub(super) fn is_past_the_end(&self) -> bool {
         self.reply().0 == 416
     }
@@ -105,6 +155,7 @@ impl Failure {
     pub(super) fn explain(&self) -> pgreel_base::Error {
         let unavailable = |message| pgreel_base::Error::new(pgreel_base::ErrorKind::Unavailable, message);
         let hint = match &self.cause {
+            Cause::NoLogin(error) => return error.clone(),
             Cause::Untrusted(_) => "if the store has a CA of its own, set ca_file under [storage].",
             _ if self.for_credentials => {
                 return unavailable(format!("no credentials: {self}")).with_hint("set the cloud's usual variables, or name files with the keys under [storage] in the settings file.");
@@ -122,7 +173,12 @@ impl Failure {
                 (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => {
                     "check the credentials, and that they may list the bucket and read, write and delete in it."
                 }
-                (501, _) => "the store must support conditional writes, and all that is set under [storage].",
+                (501, _) => {
+                    "the store must support conditional writes, and all that is set under [storage]. If it takes no checksums, set checksum = false there."
+                }
+                (400, "InvalidArgument" | "InvalidRequest") => {
+                    "check the settings under [storage]. If the store takes no checksums, set checksum = false there."
+                }
                 _ if self.cause.is_transient() => "the store is failing or overloaded. Try again later.",
                 _ => "check the endpoint, the region and the other settings under [storage].",
             },
@@ -145,14 +201,24 @@ impl fmt::Display for Failure {
             Cause::Stalled(seconds) => write!(f, "{host} was silent for {seconds} seconds"),
             Cause::Untrusted(why) => write!(f, "{host} is not trusted: {why}"),
             Cause::Garbled(why) => write!(f, "{host} gave an unusable answer: {why}"),
+            Cause::NoLogin(error) => f.write_str(error.message()),
         }
     }
 }
 
 impl Error for Failure {}
 
+/// An error of ours, on its way through `object_store`.
+pub(super) fn wrap(error: impl Error + Send + Sync + 'static) -> object_store::Error {
+    object_store::Error::Generic { store: "pgreel", source: Box::new(error) }
+}
+
 fn chain<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
+    // The source of an I/O error is that of the error inside it, which would thus be passed over.
+    std::iter::successors(Some(error), |&error| match error.downcast_ref::<std::io::Error>() {
+        Some(outer) => outer.get_ref().map(|inner| inner as &(dyn Error + 'static)),
+        None => error.source(),
+    })
 }
 
 /// The text of the first element with this name.

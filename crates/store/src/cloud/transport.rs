@@ -16,12 +16,12 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 use object_store::{ClientOptions, RetryConfig};
-use pgreel_base::{lock, random};
+use pgreel_base::{Result, lock, random, refused};
 use reqwest::header::{CONTENT_LENGTH, ETAG, HeaderMap};
 use reqwest::{Body, Certificate, Client, Method, Request, StatusCode, Url};
 
-use super::StoreOptions;
-use super::failure::{Cause, Failure, element};
+use super::failure::{Cause, Failure, element, wrap};
+use crate::StoreOptions;
 
 /// A request may take any time, as long as its bytes keep moving.
 const SILENCE: Duration = Duration::from_secs(15);
@@ -30,11 +30,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CHUNK_LEN: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
-pub(super) struct Transport(Arc<Shared>);
+pub(super) struct Transport {
+    shared: Arc<Shared>,
+    /// Whether it talks to those who hand out credentials, and not to the store.
+    for_credentials: bool,
+}
 
 #[derive(Debug)]
 struct Shared {
-    bucket: String,
     endpoint: Option<Url>,
     certificates: Vec<Certificate>,
     patience: Duration,
@@ -58,31 +61,45 @@ pub(super) fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
+pub(super) fn request(method: Method, url: &Url) -> object_store::Result<HttpRequest> {
+    let mut request = HttpRequest::new(Bytes::new().into());
+    (*request.method_mut(), *request.uri_mut()) = (method, url.as_str().parse().map_err(wrap)?);
+    Ok(request)
+}
+
 impl Transport {
     pub(super) fn new(
-        bucket: &str,
         endpoint: Option<Url>,
         ca_file: Option<&Path>,
         options: &StoreOptions,
-    ) -> Result<Transport, String> {
-        Ok(Transport(Arc::new(Shared {
-            bucket: bucket.to_owned(),
+    ) -> Result<Transport> {
+        let shared = Shared {
             endpoint,
             certificates: ca_file.map(read_certificates).transpose()?.unwrap_or_default(),
             patience: options.patience()?,
             clients: Default::default(),
             failing_since: Mutex::default(),
-        })))
+        };
+        Ok(Transport { shared: Arc::new(shared), for_credentials: false })
+    }
+
+    pub(super) fn for_credentials(&self) -> Transport {
+        Transport { for_credentials: true, ..self.clone() }
+    }
+
+    /// The body of the reply to a request that `object_store` did not make.
+    pub(super) async fn exchange(&self, request: HttpRequest) -> object_store::Result<Bytes> {
+        self.call(request).await.map_err(wrap)?.into_body().bytes().await.map_err(wrap)
     }
 
     /// Waits longer after each failure, and for a random time, so that threads which failed together part.
     pub(super) async fn pause(&self, failures: u32) {
-        let longest = self.0.patience / 256 * (1 << failures.min(5));
+        let longest = self.shared.patience / 256 * (1 << failures.min(5));
         tokio::time::sleep(longest.mul_f64(0.5 + f64::from(random::<1>()[0]) / 512.0)).await;
     }
 
     fn client(&self, url: &Url) -> Result<&Client, Cause> {
-        let Shared { endpoint, certificates, clients, .. } = &*self.0;
+        let Shared { endpoint, certificates, clients, .. } = &*self.shared;
         let has_own_ca =
             !certificates.is_empty() && endpoint.as_ref().is_some_and(|own| own.origin() == url.origin());
         let needs_system = url.scheme() == "https" && !has_own_ca;
@@ -106,17 +123,15 @@ impl Transport {
     }
 
     async fn send(&self, request: &Outgoing) -> Result<HttpResponse, Failure> {
-        let (url, bucket) = (&request.url, self.0.bucket.as_str());
-        let for_store = url.path().split('/').any(|part| part == bucket)
-            || url.host_str().is_some_and(|host| host.starts_with(&format!("{bucket}.")))
-            || self.0.endpoint.as_ref().is_some_and(|own| own.origin() == url.origin());
+        let (url, for_credentials) = (&request.url, self.for_credentials);
         // Outside a cloud, nothing ever answers where a machine's own credentials would be.
-        let patience = if for_store { self.0.patience } else { self.0.patience.min(CONNECT_TIMEOUT) };
+        let patience =
+            if for_credentials { self.shared.patience.min(CONNECT_TIMEOUT) } else { self.shared.patience };
         let (mut failures, mut first_failure) = (0, None);
         loop {
             let cause = match self.attempt(request).await {
                 Ok(reply) => {
-                    *lock(&self.0.failing_since) = None;
+                    *lock(&self.shared.failing_since) = None;
                     return Ok(reply);
                 }
                 Err(cause) => cause,
@@ -124,14 +139,14 @@ impl Transport {
             let again = if cause.is_transient() {
                 let silent = if matches!(cause, Cause::Stalled(_)) { SILENCE } else { Duration::ZERO };
                 let began = Instant::now().checked_sub(silent).unwrap_or_else(Instant::now);
-                let outage = *lock(&self.0.failing_since).get_or_insert(began);
+                let outage = *lock(&self.shared.failing_since).get_or_insert(began);
                 outage.min(*first_failure.get_or_insert(began)).elapsed() < patience
             } else {
-                *lock(&self.0.failing_since) = None;
+                *lock(&self.shared.failing_since) = None;
                 false
             };
             let host = url.authority().rsplit('@').next().unwrap_or_default().to_owned();
-            let failure = Failure { cause, host, for_credentials: !for_store, repeated: failures > 0 };
+            let failure = Failure { cause, host, for_credentials, repeated: failures > 0 };
             if !again {
                 return Err(failure);
             }
@@ -188,7 +203,9 @@ impl Outgoing {
     /// A status of 200 is not enough. `expire` deletes what a listing leaves out, so a page must prove itself whole.
     fn judge(&self, status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Result<(), Cause> {
         let refusal = || Err(Cause::of_reply(status.as_u16(), headers, body));
-        let is_listing = self.url.query_pairs().any(|(name, value)| name == "list-type" || value == "list");
+        let asks =
+            |name: &str, value: &str| self.url.query_pairs().any(|pair| pair.0 == name && pair.1 == value);
+        let is_listing = asks("list-type", "2") || asks("comp", "list") || asks("versions", "");
         if !status.is_success() {
             return refusal();
         } else if self.method == Method::GET && headers.contains_key(ETAG) && !is_listing {
@@ -196,12 +213,17 @@ impl Outgoing {
         }
         let text = String::from_utf8_lossy(body);
         let text = text.trim_end();
-        if text.ends_with("</Error>") {
+        if asks("comp", "batch") {
+            return Cause::within_batch(text).map_or(Ok(()), Err);
+        } else if text.ends_with("</Error>") {
             return refusal();
         }
-        let is_whole = text.ends_with("</ListBucketResult>") || text.ends_with("</EnumerationResults>");
+        let ends = ["</ListBucketResult>", "</EnumerationResults>", "</ListVersionsResult>"];
+        let is_whole = ends.iter().any(|end| text.ends_with(end));
+        let is_unset = |name| element(text, name).is_none_or(str::is_empty);
         let leads_nowhere = element(text, "IsTruncated") == Some("true")
-            && element(text, "NextContinuationToken").is_none_or(str::is_empty);
+            && is_unset("NextContinuationToken")
+            && (!asks("versions", "") || is_unset("NextKeyMarker"));
         if is_listing && (!is_whole || leads_nowhere) {
             return Err(Cause::Garbled("a listing is not complete".into()));
         }
@@ -228,9 +250,9 @@ impl HttpService for Transport {
     }
 }
 
-fn read_certificates(path: &Path) -> Result<Vec<Certificate>, String> {
+fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
     let pem = std::fs::read(path)
-        .map_err(|error| format!("cannot read the CA file {}: {error}", path.display()))?;
+        .map_err(|error| refused!("cannot read the CA file {}: {error}", path.display()))?;
     let certificates = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
-    certificates.ok_or_else(|| format!("the CA file {} holds no certificate in PEM format", path.display()))
+    certificates.ok_or_else(|| refused!("the CA file {} holds no certificate in PEM format", path.display()))
 }

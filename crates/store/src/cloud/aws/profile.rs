@@ -4,36 +4,32 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use super::options::variable;
+use pgreel_base::{Result, refused};
 
-/// Ways to get credentials that are not implemented. Going on without them would act as somebody else.
-const NOT_IMPLEMENTED: [&str; 5] =
-    ["role_arn", "credential_process", "sso_session", "sso_start_url", "login_session"];
+use crate::variables::Variables;
 
 /// Nested settings have a dot in their name, as in `s3.endpoint_url`.
 type Section = HashMap<String, String>;
 
-#[derive(Default)]
 pub(super) struct Profile {
-    name: String,
+    pub name: String,
     values: Section,
 }
 
 impl Profile {
     /// The profile with this name, which must exist, or else the default one, which need not.
-    pub(super) fn load(wanted: Option<&str>) -> Result<Profile, String> {
+    pub(super) fn load(wanted: Option<&str>, variables: &Variables) -> Result<Profile> {
         let name = wanted.unwrap_or("default");
-        let config = read("AWS_CONFIG_FILE", "config", wanted.is_some())?;
-        let credentials = read("AWS_SHARED_CREDENTIALS_FILE", "credentials", wanted.is_some())?;
+        let config = read(variables, "AWS_CONFIG_FILE", "config", wanted.is_some())?;
+        let credentials = read(variables, "AWS_SHARED_CREDENTIALS_FILE", "credentials", wanted.is_some())?;
         let found = [
             section(&config, &["default"]).filter(|_| name == "default"),
             section(&config, &["profile", name]),
             section(&credentials, &[name]),
         ];
         if name != "default" && found.iter().all(Option::is_none) {
-            return Err(format!(
-                "there is no AWS profile {name:?}\n  \
-                 hint: profiles are in ~/.aws/config and ~/.aws/credentials of the user who runs pgreel."
+            return Err(refused!("there is no AWS profile {name:?}").with_hint(
+                "profiles are in ~/.aws/config and ~/.aws/credentials of the user who runs pgreel.",
             ));
         }
         let mut values: Section = found.into_iter().flatten().flatten().collect();
@@ -45,30 +41,20 @@ impl Profile {
     pub(super) fn get(&self, name: &str) -> Option<String> {
         self.values.get(name).filter(|value| !value.is_empty()).cloned()
     }
-
-    pub(super) fn refuse_other_logins(&self) -> Result<(), String> {
-        NOT_IMPLEMENTED.iter().find(|name| self.values.contains_key(**name)).map_or(Ok(()), |setting| {
-            Err(format!(
-                "the AWS profile {:?} uses {setting}, which pgreel does not implement\n  \
-                 hint: use a profile with keys, or `aws configure export-credentials --format env`.",
-                self.name
-            ))
-        })
-    }
 }
 
 /// A file that is not there is empty. So is one that nobody asked for in another user's home, as under `sudo`.
-fn read(variable_name: &str, usual_name: &str, needed: bool) -> Result<String, String> {
-    let named = variable(&[variable_name]).map(PathBuf::from);
+fn read(variables: &Variables, variable_name: &str, usual_name: &str, needed: bool) -> Result<String> {
+    let named = variables.get(variable_name).map(PathBuf::from);
     let needed = needed || named.is_some();
-    let Some(path) = named.or_else(|| Some(std::env::home_dir()?.join(".aws").join(usual_name))) else {
+    let Some(path) = named.or_else(|| Some(variables.home()?.join(".aws").join(usual_name))) else {
         return Ok(String::new());
     };
     match pgreel_base::read_text(&path) {
         Ok(text) => Ok(text),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
         Err(_) if !needed && !path.exists() => Ok(String::new()),
-        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
+        Err(error) => Err(refused!("cannot read {}: {error}", path.display())),
     }
 }
 
