@@ -5,12 +5,14 @@
 //! starting point and the [`tablespace_map`] stands in for the links in `pg_tblspc`.
 
 mod control;
+mod encoding;
 mod label;
 pub mod page;
 mod path;
 pub mod tablespace_map;
 
 pub use control::{ClusterState, ControlError, ControlFile};
+pub use encoding::Encoding;
 pub use label::{BackupLabel, LabelError};
 pub use path::{Layout, RelationPath};
 pub use tablespace_map::Tablespace;

@@ -184,7 +184,7 @@ impl TimelineWal {
     }
 
     /// Whether any transaction ended on this timeline from `lsn` on.
-    pub(crate) fn has_work_from(&self, lsn: Lsn) -> Result<bool> {
+    pub fn has_work_from(&self, lsn: Lsn) -> Result<bool> {
         let (size, last) = (self.cluster.segment_size(), self.last().unwrap_or(0));
         for number in (size.number_of(lsn)..=last).rev().filter(|number| self.stored.contains(number)) {
             let Some(Summary { facts, .. }) = unless_lost(self.summary(number))?.flatten() else { continue };

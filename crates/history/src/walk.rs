@@ -1,6 +1,6 @@
 //! The one walker of summaries.
 
-use std::ops::{ControlFlow, RangeInclusive};
+use std::ops::{ControlFlow, Range, RangeInclusive};
 
 use pgreel_base::{Result, parallel, unless_lost};
 use pgreel_repo::Cluster;
@@ -133,5 +133,32 @@ impl TimelineWal {
             }
             Ok(WalkEnd::Finished)
         })
+    }
+
+    /// Walks all that is stored of these segments. Gives the damage that it stepped over.
+    pub fn walk_past_obstacles(
+        &self,
+        numbers: Range<u64>,
+        mut visit: impl FnMut(Stretch) -> ControlFlow<()>,
+    ) -> Result<Vec<Damage>> {
+        let (size, mut passed) = (self.cluster.segment_size(), Vec::new());
+        for run in self.stored.overlapping(&numbers) {
+            let (mut first, end) = (run.start.max(numbers.start), run.end.min(numbers.end));
+            while first < end {
+                let (name, damage) = match self.walk(first..=end - 1, |stretch| Ok(visit(stretch)))? {
+                    WalkEnd::Stopped(()) => return Ok(passed),
+                    WalkEnd::Blocked(Obstacle::Damaged(name, damage)) => (name, Some(damage)),
+                    WalkEnd::Blocked(Obstacle::Missing(name)) => (name, None),
+                    WalkEnd::Blocked(_) | WalkEnd::Finished => break,
+                };
+                let number = name.segment(size).map_or(end, |segment| segment.number);
+                let damage = damage.unwrap_or_else(|| Damage::unreadable(size.start_of(number)));
+                // A record that came in from the segment before spoils nothing that begins in this one.
+                let is_inside = damage.lsn >= size.start_of(number);
+                first = (number + u64::from(is_inside)).max(first + 1);
+                passed.push(damage);
+            }
+        }
+        Ok(passed)
     }
 }

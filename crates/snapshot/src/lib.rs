@@ -1,6 +1,7 @@
 //! The files and pages of a backup. Whatever reads them goes through a [`Snapshot`], which checks each page against
 //! its hash.
 
+pub mod catalog;
 mod reader;
 
 use std::ffi::OsStr;

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{Repo, binary, files_under};
 
-fn events(repo: &Repo, args: &[&str]) -> Vec<Value> {
+pub fn events(repo: &Repo, args: &[&str]) -> Vec<Value> {
     repo.pgreel.json([&["wal", "events"], args].concat())["events"].as_array().unwrap().clone()
 }
 
@@ -22,7 +22,7 @@ fn brief(event: &Value) -> String {
 }
 
 /// Runs the command that the output ends with, as a person would, and starts the server.
-fn follow_advice(repo: &Repo, postgres: &Postgres, filter: &[&str]) -> Cluster {
+pub fn follow_advice(repo: &Repo, postgres: &Postgres, filter: &[&str]) -> Cluster {
     let output = repo.pgreel.run([&["wal", "events"], filter].concat()).success().stdout;
     let home = repo.fresh_directory();
     std::fs::create_dir(&home).unwrap();
@@ -128,8 +128,11 @@ fn names_are_right_or_absent_and_stay_text() {
     ];
     let briefs = |args: &[&str]| events(&repo, args).iter().map(brief).collect::<Vec<_>>();
     assert_eq!(briefs(&["--from", &begun]), all);
-    assert_eq!(briefs(&["--from", &middle, "--timeline", "1", "--table", "renamed"]), all[4..5]);
-    assert_eq!(briefs(&["--from", &begun, "--to", &middle]), all[..3]);
+    assert_eq!(
+        briefs(&["--from", &middle, "--timeline", "1", "--table", "renamed", "--min-rows", "100"]),
+        all[4..5]
+    );
+    assert_eq!(briefs(&["--from", &begun, "--to", &middle]), all[..4]);
     assert_eq!(events(&repo, &["--from", &middle, "--table", "renamed", "--min-rows", "5"])[1]["deleted"], 9);
 
     for command in ["events", "stats"] {
@@ -170,12 +173,15 @@ fn names_are_right_or_absent_and_stay_text() {
          exception when others then end; end loop; end $$",
     );
     server.archive_now();
-    assert_eq!(briefs(&["--table", "t2"]), ["rows_changed postgres public.t2"]);
+    assert_eq!(briefs(&["--table", "t2", "--min-rows", "100"]), ["rows_changed postgres public.t2"]);
 
     server.sql("vacuum full pg_namespace; drop table t2");
     server.archive_now();
     assert_eq!(events(&repo, &["--table", "public.t2"]).last().unwrap()["kind"], "table_dropped");
-    assert_eq!(briefs(&["--table", "other.renamed"]), [""; 0]);
+    repo.pgreel
+        .run(["wal", "events", "--table", "other.renamed"])
+        .code(1)
+        .stderr_has("no table other.renamed");
 
     oldest_packs.iter().for_each(|pack| std::fs::remove_file(pack).unwrap());
     repo.pgreel.run(["wal", "events"]).success().stderr_has("no names are taken").stdout_has("public.t2");

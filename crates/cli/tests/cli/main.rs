@@ -4,6 +4,7 @@ mod archiver;
 mod backups;
 mod branches;
 mod crafted;
+mod events;
 mod faults;
 mod fetching;
 mod frozen;

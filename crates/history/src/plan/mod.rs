@@ -62,6 +62,11 @@ impl Plan {
             plan.end_without_stop(history, goal)?;
         } else if let Some(before) = plan.survey.before_drop {
             plan.stop_at(Target::Lsn(before), true)?;
+        } else if let (Target::Name(name), Some(stop)) = (&plan.target, plan.survey.stop)
+            && !name.is_ascii()
+        {
+            // PostgreSQL compares bytes, and the WAL may have the name in another encoding.
+            plan.stop_at(Target::Lsn(stop.lsn), false)?;
         }
         Ok(plan)
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use pgreel_base::Result;
+use pgreel_datadir::Encoding;
 use pgreel_repo::wal::WalEventKind;
 
 use super::{Plan, Target};
@@ -31,13 +32,13 @@ impl Plan {
     }
 
     fn warn_of_namesakes(&self, history: &ClusterHistory) -> Result<()> {
-        let (Target::Name(wanted), Some(stop)) = (&self.target, self.survey.stop) else { return Ok(()) };
+        let (Target::Name(wanted), Some(stop)) = (&self.achieved, self.survey.stop) else { return Ok(()) };
         let (mut points, mut to) = (BTreeSet::new(), self.wal.last().unwrap_or(0));
         for backup in history.inventory.backups.iter().rev().filter(|backup| self.wal.leads_from(backup)) {
             let from = self.wal.cluster.segment_size().number_of(backup.start_lsn);
             self.wal.walk(from..=to, |stretch| {
                 points.extend(stretch.facts.events.iter().filter_map(|event| match &event.what {
-                    WalEventKind::RestorePoint { name, time } if name == wanted.as_bytes() => {
+                    WalEventKind::RestorePoint { name, time } if Encoding::any_spells(name, wanted) => {
                         Some((event.lsn, *time))
                     }
                     _ => None,

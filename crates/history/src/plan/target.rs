@@ -3,6 +3,7 @@
 use std::fmt;
 
 use pgreel_base::Result;
+use pgreel_datadir::Encoding;
 use pgreel_repo::backup::BackupInfo;
 use pgreel_repo::wal::WalEventKind;
 use pgreel_wal::typed::xact;
@@ -93,7 +94,7 @@ impl Target {
             Target::Lsn(lsn) => search(*lsn, !exclusive, &|_| true),
             Target::Name(wanted) => {
                 let mut events = facts.events.iter().filter(|event| event.lsn >= backup.start_lsn);
-                let point = events.find(|event| matches!(&event.what, WalEventKind::RestorePoint { name, .. } if name == wanted.as_bytes()));
+                let point = events.find(|event| matches!(&event.what, WalEventKind::RestorePoint { name, .. } if Encoding::any_spells(name, wanted)));
                 Ok(point.map(|event| Stop { lsn: event.lsn, end: event.end, included: true }))
             }
             Target::Immediate if end >= backup.end_lsn => {

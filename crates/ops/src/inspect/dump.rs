@@ -1,15 +1,14 @@
 //! `wal dump`: records one by one.
 
 use anyhow::Result;
-use pgreel_history::instant;
+use pgreel_datadir::Encoding;
+use pgreel_history::{OwnedRecord, instant, postgres_time};
 use pgreel_wal::typed::xlog::{self, Xlog};
 use pgreel_wal::typed::{database, storage, xact};
 use pgreel_wal::{Fork, Lsn, Major, Record, RelFile, Rmgr, Xid};
 use serde::Serialize;
 
-use super::scan::Kept;
 use super::{Source, kinds};
-use pgreel_history::postgres_time;
 
 /// A record must meet every condition that is set.
 #[derive(Clone, Debug, Default)]
@@ -65,17 +64,22 @@ impl Filter {
 
 /// Gives `emit` each record that passes, in order, while it returns true.
 pub fn dump(source: &Source, filter: &Filter, mut emit: impl FnMut(Line) -> Result<bool>) -> Result<()> {
-    let keep = |kept: &mut Vec<Kept>, record: &Record| {
+    let keep = |kept: &mut Vec<OwnedRecord>, record: &Record| {
         if source.range.contains(&record.lsn()) && filter.admits(record) {
-            kept.push(Kept::new(record));
+            kept.push(OwnedRecord::new(record));
         }
     };
+    let mut more = Ok(true);
     source.scan(source.numbers_in_range(), keep, |_, kept| {
-        kept.iter()
-            .map(|kept| emit(line(&kept.record(), source.identity.major)))
-            .find(|more| !matches!(more, Ok(true)))
-            .unwrap_or(Ok(true))
-    })
+        for record in kept {
+            more = emit(line(&record.record(), source.identity.major));
+            if !matches!(more, Ok(true)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    })?;
+    more.map(drop)
 }
 
 fn line(record: &Record, major: Major) -> Line {
@@ -109,7 +113,9 @@ fn detail(record: &Record, major: Major) -> Option<String> {
         (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => {
             format!("redo {}; timeline {}", Lsn(checkpoint.redo.get()), checkpoint.timeline)
         }
-        (Some(Xlog::RestorePoint { name, .. }), ..) => format!("{:?}", String::from_utf8_lossy(name)),
+        (Some(Xlog::RestorePoint { name, .. }), ..) => {
+            format!("{:?}", Encoding::of_shared_name(name, []).decode(name))
+        }
         (Some(Xlog::BackupEnd { start }), ..) => format!("started at {start}"),
         (Some(Xlog::EndOfRecovery { timeline, previous, .. }), ..) => {
             format!("timeline {previous} to {timeline}")

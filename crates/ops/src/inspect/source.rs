@@ -1,223 +1,224 @@
 //! The WAL to look at: one timeline with its ancestors, between two positions.
 
-use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::Read;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeInclusive};
+use std::path::Path;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
-use pgreel_history::{Inventory, TimelineWal};
-use pgreel_repo::backup::BackupInfo;
-use pgreel_repo::wal::{Summarizer, Summary};
+use jiff::Timestamp;
+use pgreel_base::{Result, lock, refused};
+use pgreel_history::{ClusterHistory, Scanned, Segments, TimelineWal, postgres_time, scan, span_at};
+use pgreel_repo::backup::{BackupId, BackupInfo};
+use pgreel_repo::wal::Damage;
 use pgreel_repo::{Cluster, Identity};
-use pgreel_wal::typed::xact;
-use pgreel_wal::{FileName, History, Lsn, Origin, Segment, Timeline, Timestamp};
+use pgreel_snapshot::Snapshot;
+use pgreel_snapshot::catalog::Catalogs;
+use pgreel_wal::{History, Lsn, Record, SegmentName, Timeline};
 
-use crate::datadir;
-
-/// Small enough to stay in the CPU's cache between being read and being checked.
-const READ_SIZE: usize = 256 << 10;
+use super::directory::Directory;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Bound {
     Lsn(Lsn),
-    Time(jiff::Timestamp),
+    Time(Timestamp),
 }
 
 pub(super) enum Place {
-    Archive(Box<TimelineWal>),
-    Directory(PathBuf),
+    Archive { history: Box<ClusterHistory>, wal: TimelineWal },
+    Directory(Directory),
 }
 
 pub struct Source {
     pub(super) place: Place,
     pub(super) identity: Identity,
-    pub(super) history: History,
     /// The segments that there are, in order.
     pub(super) numbers: Vec<u64>,
     /// Those that lead to this timeline, by their start.
     pub(super) backups: Vec<BackupInfo>,
     /// The records that begin in here are of interest.
     pub(super) range: Range<Lsn>,
-    pub(super) threads: usize,
+    /// Times bound the range only at the ends of transactions. Other records that bear a time must lie in here too.
+    pub(super) times: RangeInclusive<Timestamp>,
+    /// Where the records of a segment were found to break off, by its number.
+    pub(super) damage: Mutex<BTreeMap<u64, Damage>>,
+    /// The backups whose catalogs turned out to be lost.
+    nameless: Mutex<BTreeSet<BackupId>>,
 }
 
 impl Source {
-    /// The latest timeline unless one is given.
+    /// The newest timeline unless one is given. Whether another competes is in the [`extent`](Self::extent).
     pub fn archive(cluster: &Cluster, timeline: Option<Timeline>) -> Result<Source> {
-        let inventory = Inventory::take(cluster)?;
-        let timeline = timeline.or(inventory.timelines().pop_last()).context("no WAL is archived yet")?;
-        ensure!(inventory.timelines().contains(&timeline), "the archive has no WAL of timeline {timeline}");
-        let mut route = TimelineWal::new(cluster, timeline)?;
-        route.locate(&inventory)?;
-        let last = route.last().context("no WAL is archived yet")?;
-        let stored = inventory
-            .segments
-            .iter()
-            .map(|archived| archived.segment)
-            .filter(|&segment| route.segment(segment.number) == segment);
-        let unfinished = inventory
-            .tails
-            .iter()
-            .map(|tail| tail.segment.number)
-            .chain([last])
-            .filter(|&number| route.unfinished(number).is_some());
-        let numbers =
-            Vec::from_iter(stored.map(|segment| segment.number).chain(unfinished).collect::<BTreeSet<u64>>());
-        let mut backups: Vec<BackupInfo> =
-            inventory.backups.into_iter().filter(|backup| route.leads_from(backup)).collect();
+        let history = Box::new(ClusterHistory::take(cluster)?);
+        let wal = history.choose_timeline(timeline.or(history.newest_timeline()))?.clone();
+        let numbers: Vec<u64> = wal.stored.iter().cloned().flatten().collect();
+        if numbers.is_empty() {
+            return Err(refused!("no WAL is archived yet"));
+        }
+        let mut backups = history.inventory.backups.clone();
+        backups.retain(|backup| wal.leads_from(backup));
         backups.sort_by_key(|backup| backup.start_lsn);
-        let (identity, history, threads) =
-            (cluster.identity(), route.history.clone(), cluster.repository().transfers());
-        Ok(Source {
-            place: Place::Archive(Box::new(route)),
-            identity,
-            history,
-            numbers,
-            backups,
-            range: Lsn(0)..Lsn(u64::MAX),
-            threads,
-        })
+        Ok(Source::new(cluster.identity(), numbers, backups, Place::Archive { history, wal }))
     }
 
     /// A plain archive, or a server's `pg_wal`.
-    pub fn directory(path: &Path, timeline: Option<Timeline>, jobs: usize) -> Result<Source> {
-        let path = &Some(path.join("pg_wal")).filter(|wal| wal.is_dir()).unwrap_or(path.to_owned());
-        let mut names = Vec::new();
-        for entry in fs::read_dir(path).with_context(|| format!("cannot list {}", path.display()))? {
-            if let Some(FileName::Segment(name)) = entry?.file_name().to_str().and_then(FileName::parse) {
-                names.push(name);
-            }
-        }
-        names.sort_unstable();
-        let origin_of = |name: &_| {
-            let mut header = Vec::new();
-            File::open(path.join(FileName::Segment(*name).to_string()))?.take(64).read_to_end(&mut header)?;
-            anyhow::Ok(Origin::parse(&header)?)
-        };
-        let first = *names.first().with_context(|| format!("{} holds no WAL segments", path.display()))?;
-        let origin = names.iter().find_map(|name| origin_of(name).ok()).map_or_else(|| origin_of(&first), Ok);
-        let identity = Identity::from(origin.with_context(|| format!("cannot use {first}"))?);
-        names.retain(|&name| datadir::holds_its_segment(&path.join(name.to_string()), name, identity));
+    pub fn directory(path: &Path, timeline: Option<Timeline>, jobs: usize) -> anyhow::Result<Source> {
+        let directory = Directory::open(path, timeline, jobs)?;
+        Ok(Source::new(
+            directory.identity(),
+            directory.numbers.clone(),
+            Vec::new(),
+            Place::Directory(directory),
+        ))
+    }
 
-        let timeline = timeline.or(names.last().map(|name| name.timeline())).unwrap_or(first.timeline());
-        let history =
-            match pgreel_base::if_there(fs::read(path.join(FileName::History(timeline).to_string())))? {
-                Some(content) => History::parse(timeline, &content)?,
-                None => History::root(timeline),
-            };
-        let segments = names.iter().filter_map(|name| name.segment(identity.segment_size));
-        let numbers: Vec<u64> = segments
-            .filter(|&segment| history.segment(segment.number, identity.segment_size) == segment)
-            .map(|segment| segment.number)
-            .collect();
-        ensure!(!numbers.is_empty(), "{} holds no WAL of timeline {timeline}", path.display());
-        let (place, range) = (Place::Directory(path.clone()), Lsn(0)..Lsn(u64::MAX));
-        Ok(Source { place, identity, history, numbers, backups: Vec::new(), range, threads: jobs })
+    fn new(identity: Identity, numbers: Vec<u64>, backups: Vec<BackupInfo>, place: Place) -> Source {
+        let (range, times) = (Lsn(0)..Lsn(u64::MAX), Timestamp::MIN..=Timestamp::MAX);
+        Source {
+            place,
+            identity,
+            numbers,
+            backups,
+            range,
+            times,
+            damage: Mutex::default(),
+            nameless: Mutex::default(),
+        }
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity
     }
 
     pub fn timeline(&self) -> Timeline {
-        self.history.timeline()
+        self.history().timeline()
     }
 
-    /// Narrows the view. A time stands for the end of the last commit up to then.
+    /// Narrows the view. `to` ends it where a restore to that time would end.
     pub fn between(mut self, from: Option<Bound>, to: Option<Bound>) -> Result<Source> {
-        let resolve = |bound| match bound {
-            Bound::Lsn(lsn) => Ok(lsn),
-            Bound::Time(time) => self.position_at(Timestamp::from_unix_micros(time.as_microsecond())),
-        };
-        let (from, to) = (from.map(resolve).transpose()?, to.map(resolve).transpose()?);
-        self.range = from.unwrap_or(self.range.start)..to.unwrap_or(self.range.end);
-        ensure!(
-            self.range.start <= self.range.end,
-            "--from ({}) lies after --to ({})",
-            self.range.start,
-            self.range.end
-        );
+        let (mut earliest, mut latest) = self.times.clone().into_inner();
+        match from {
+            Some(Bound::Lsn(lsn)) => self.range.start = lsn,
+            Some(Bound::Time(time)) => (self.range.start, earliest) = (self.span_at(time)?.start, time),
+            None => {}
+        }
+        match to {
+            Some(Bound::Lsn(lsn)) => self.range.end = lsn,
+            Some(Bound::Time(time)) => (self.range.end, latest) = (self.span_at(time)?.end, time),
+            None => {}
+        }
+        if earliest > latest {
+            return Err(refused!(
+                "--from ({}) lies after --to ({})",
+                postgres_time(earliest),
+                postgres_time(latest)
+            ));
+        }
+        if self.range.start > self.range.end {
+            return Err(refused!("--from ({}) lies after --to ({})", self.range.start, self.range.end));
+        }
+        self.times = earliest..=latest;
         Ok(self)
     }
 
-    fn position_at(&self, time: Timestamp) -> Result<Lsn> {
-        // Finds the last segment whose first commit is not after the time. One without commits counts as the next with some.
-        let (mut low, mut high) = (0, self.numbers.len());
-        while low < high {
-            let middle = (low + high) / 2;
-            let mut outcomes = (middle..high).map(|index| {
-                anyhow::Ok(self.summary(self.numbers[index])?.facts.outcomes.map(|all| (index, all)))
-            });
-            match outcomes.find_map(Result::transpose).transpose()? {
-                Some((index, all)) if *all.times.start() <= time => low = index + 1,
-                _ => high = middle,
+    fn span_at(&self, time: Timestamp) -> Result<Range<Lsn>> {
+        match &self.place {
+            Place::Archive { wal, .. } => {
+                let before = self.backups.iter().rfind(|backup| backup.time <= time);
+                wal.span_at(before.map_or(Lsn(0), |backup| backup.start_lsn), time)
             }
+            Place::Directory(directory) => span_at(directory, &self.numbers, time),
         }
-        let (major, mut position) = (self.identity.major, Lsn(0));
-        let note = |last: &mut Option<Lsn>, record: &pgreel_wal::Record| {
-            if xact::parse(record, major)
-                .is_ok_and(|outcome| outcome.is_some_and(|outcome| outcome.time <= time))
-            {
-                *last = Some(record.end());
-            }
+    }
+
+    pub(super) fn history(&self) -> &History {
+        match &self.place {
+            Place::Archive { wal, .. } => &wal.history,
+            Place::Directory(directory) => &directory.history,
+        }
+    }
+
+    pub(super) fn name(&self, number: u64) -> SegmentName {
+        let size = self.identity.segment_size;
+        self.history().segment(number, size).name(size)
+    }
+
+    pub(super) fn has(&self, number: u64) -> bool {
+        self.numbers.binary_search(&number).is_ok()
+    }
+
+    /// Whether the records run from the one segment into the other, as far as is known.
+    pub(super) fn is_unbroken(&self, first: u64, last: u64) -> bool {
+        let (Ok(from), Ok(to)) = (self.numbers.binary_search(&first), self.numbers.binary_search(&last))
+        else {
+            return false;
         };
-        self.scan(&self.numbers[low.saturating_sub(1)..self.numbers.len().min(low + 1)], note, |_, last| {
-            position = last.unwrap_or(position);
-            Ok(true)
-        })?;
-        Ok(position)
+        (to - from) as u64 == last - first && lock(&self.damage).range(first..last).next().is_none()
+    }
+
+    /// The segments up to the end of the range. The last record may end in the segment after it.
+    pub(super) fn numbers_to_end(&self) -> &[u64] {
+        let last = self.identity.segment_size.number_of(self.range.end) + 1;
+        &self.numbers[..self.numbers.partition_point(|&number| number <= last)]
     }
 
     /// The segments that hold any record of interest.
     pub(super) fn numbers_in_range(&self) -> &[u64] {
-        let [first, last] =
-            [self.range.start, self.range.end].map(|lsn| self.identity.segment_size.number_of(lsn));
-        // The last record may end in the segment after.
-        &self.numbers
-            [self.numbers.partition_point(|&n| n < first)..self.numbers.partition_point(|&n| n <= last + 1)]
+        let (numbers, first) =
+            (self.numbers_to_end(), self.identity.segment_size.number_of(self.range.start));
+        &numbers[numbers.partition_point(|&number| number < first)..]
     }
 
-    pub(super) fn segment(&self, number: u64) -> Segment {
-        self.history.segment(number, self.identity.segment_size)
+    /// The last segment before each gap in the range, and before its end.
+    pub(super) fn ends_of_runs(&self) -> impl Iterator<Item = u64> {
+        let runs = self.numbers_in_range().chunk_by(|number, next| number + 1 == *next);
+        runs.filter_map(<[u64]>::last).chain(self.numbers_to_end().last()).copied()
     }
 
-    /// Gives `visit` a segment's pages, piece by piece, while it returns true.
-    pub(super) fn read(
+    /// As [`pgreel_history::scan`]. Damage is noted and stepped over.
+    pub(super) fn scan<A: Default + Send>(
         &self,
-        number: u64,
-        buffer: &mut Vec<u8>,
-        mut visit: impl FnMut(&[u8]) -> bool,
+        numbers: &[u64],
+        visit: impl Fn(&mut A, &Record) + Sync,
+        mut consume: impl FnMut(u64, A) -> Result<bool>,
     ) -> Result<()> {
-        match &self.place {
-            Place::Archive(route) => {
-                let file = route.open(number)?;
-                for frame in 0..file.frames() {
-                    file.read_frame(frame, buffer)?;
-                    if !visit(buffer) {
-                        break;
-                    }
+        let last = self.numbers.last().copied();
+        let (segments, being_written): (&dyn Segments, _) = match &self.place {
+            Place::Archive { wal, .. } => (wal, last.filter(|&number| wal.is_cut_short(number))),
+            Place::Directory(directory) => (directory, last),
+        };
+        scan(segments, numbers, visit, |number, scanned| match scanned {
+            Scanned::Records(gathered) => consume(number, gathered),
+            Scanned::Break(damage) => {
+                if Some(number) != being_written {
+                    self.note_damage(damage);
                 }
+                Ok(true)
             }
-            Place::Directory(directory) => {
-                let path = directory.join(self.segment(number).name(self.identity.segment_size).to_string());
-                let cannot_read = || format!("cannot read {}", path.display());
-                let mut file = File::open(&path).with_context(cannot_read)?;
-                let buffer = pgreel_base::aligned(buffer, READ_SIZE);
-                for _ in 0..self.identity.segment_size.bytes() / READ_SIZE as u64 {
-                    file.read_exact(buffer).with_context(cannot_read)?;
-                    if !visit(buffer) {
-                        break;
-                    }
-                }
-            }
-        }
-        Ok(())
+        })
     }
 
-    pub(super) fn summary(&self, number: u64) -> Result<Summary> {
-        if let Place::Archive(route) = &self.place {
-            return route.summary(number)?.context("a segment was expired meanwhile");
+    pub(super) fn note_damage(&self, damage: Damage) {
+        let number = self.identity.segment_size.number_of(damage.lsn);
+        lock(&self.damage).entry(number).or_insert_with(|| {
+            let name = self.name(number);
+            tracing::warn!("{name} has {} at {}, so the rest of it is left out", damage.problem, damage.lsn);
+            damage
+        });
+    }
+
+    /// Absent if they are lost.
+    pub(super) fn catalogs_of(&self, backup: &BackupInfo) -> Result<Option<Catalogs>> {
+        let Place::Archive { wal, .. } = &self.place else { return Ok(None) };
+        if lock(&self.nameless).contains(&backup.id) {
+            return Ok(None);
         }
-        let mut summarizer = Summarizer::new(self.identity, self.identity.segment_size.start_of(number));
-        self.read(number, &mut Vec::new(), |pages| (summarizer.feed(pages), true).1)?;
-        Ok(summarizer.finish())
+        match Snapshot::open(&wal.cluster, &backup.id).and_then(|snapshot| Catalogs::read(&snapshot)) {
+            Err(error) if error.is_loss() => {
+                tracing::warn!("no names are taken from backup {}: {}", backup.id, error.message());
+                lock(&self.nameless).insert(backup.id.clone());
+                Ok(None)
+            }
+            catalogs => catalogs.map(Some),
+        }
     }
 }

@@ -1,17 +1,18 @@
 //! `wal stats`: where the volume goes.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
-use anyhow::Result;
-use pgreel_base::Progress;
-use pgreel_history::instant;
+use pgreel_base::{Progress, Result};
+use pgreel_history::{OwnedRecord, instant};
+use pgreel_snapshot::catalog::{Catalog, Catalogs, Edit, FIRST_USER_OID, Name};
 use pgreel_wal::typed::xact;
-use pgreel_wal::{Lsn, Record, RelFile, Rmgr};
+use pgreel_wal::{Block, Lsn, Major, Record, RelFile, Rmgr};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::catalog::{Catalog, Name};
-use super::scan::Kept;
+use super::names::NameOrigin;
+use super::outline::Rows;
+use super::reading::Reading;
 use super::source::Place;
 use super::{Source, kinds};
 
@@ -87,7 +88,7 @@ struct Tally {
     seconds: Vec<(i64, u64)>,
     untimed: u64,
     /// What names are followed by.
-    kept: Vec<Kept>,
+    kept: Vec<OwnedRecord>,
 }
 
 impl Tally {
@@ -108,6 +109,31 @@ impl Tally {
         self.untimed = 0;
     }
 
+    /// `first` is the record's first block, and `others` are the rest.
+    #[inline]
+    fn count<'a>(
+        &mut self,
+        record: &Record,
+        first: Option<Block<'a>>,
+        others: impl Iterator<Item = Block<'a>>,
+        major: Major,
+    ) {
+        let rel = first.as_ref().map(|block| block.rel);
+        let images = first.into_iter().chain(others).filter_map(|block| block.image);
+        let image_bytes = images.map(|image| image.bytes.len() as u64).sum();
+        let share =
+            Share { records: 1, record_bytes: record.bytes().len() as u64 - image_bytes, image_bytes };
+        self.kind(record.rmgr().0.into(), (kinds::kind_of(record) >> 4).into()).add(share);
+        if let Some(rel) = rel {
+            self.relations.entry(rel).or_default().add(share);
+        }
+        self.span.get_or_insert((record.lsn(), record.end())).1 = record.end();
+        self.untimed += share.bytes();
+        if let Ok(Some(outcome)) = xact::parse(record, major) {
+            self.time(outcome.time.0.div_euclid(1_000_000));
+        }
+    }
+
     fn add(&mut self, next: &Tally) {
         self.span = self.span.into_iter().chain(next.span).reduce(|first, last| (first.0, last.1));
         for (rmgr, shares) in next.kinds.iter().enumerate() {
@@ -122,100 +148,83 @@ impl Tally {
     }
 }
 
+/// The last name of each file and database, so that those which are gone by the end have one too.
+#[derive(Default)]
+struct LastNames {
+    /// By database and file number.
+    files: HashMap<(u32, u32), Name>,
+    databases: HashMap<u32, String>,
+}
+
+impl LastNames {
+    fn take_edit(&mut self, edit: &Edit, catalogs: &Catalogs) {
+        for row in edit.old.iter().chain(&edit.new) {
+            match edit.catalog {
+                Catalog::Class => {
+                    self.files.insert((edit.database, row.file_number()), catalogs.namer(edit.database)(row));
+                }
+                Catalog::Database => {
+                    self.databases.extend(row.name().map(|name| (row.oid(), catalogs.shared_text(name))))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn take_database(&mut self, database: u32, catalogs: &Catalogs) {
+        for name in catalogs.all_names(database) {
+            // Shared catalogs are listed in each database's `pg_class`.
+            if name.number < FIRST_USER_OID {
+                self.files.insert((0, name.number), name.clone());
+            }
+            self.files.insert((database, name.number), name);
+        }
+        self.databases.extend(catalogs.database_name(database).map(|name| (database, name)));
+    }
+}
+
 pub fn stats(source: &Source, progress: &dyn Progress) -> Result<Stats> {
-    // A plain directory has no summaries, and making them would double the work.
-    let spans =
-        matches!(source.place, Place::Archive(_)).then(|| source.spans(source.names_begin())).transpose()?;
-    let (before, with_maps) = spans.map(|spans| (spans.wanted, spans.with_relation_maps)).unwrap_or_default();
-    let numbers: BTreeSet<u64> = source.numbers_in_range().iter().copied().chain(before).collect();
-    let (mut follower, files) = source.follow(&with_maps)?;
     let major = source.identity.major;
+    let reading = Reading::plan(source, Rows::None)?;
+    let mut origin = NameOrigin::new(source, reading.names_begin)?;
+    if reading.moves_catalogs {
+        origin.find_files(&reading.for_names, progress)?;
+    }
+    let mut numbers: BTreeSet<u64> = source.numbers_in_range().iter().copied().collect();
+    // In a plain directory, names would cost reading all that lies before the range.
+    if matches!(source.place, Place::Archive { .. }) {
+        numbers.extend(&reading.for_names);
+    }
+    let mut names = origin.begin_pass();
+    let for_names = names.records();
     let count = |tally: &mut Tally, record: &Record| {
         let mut blocks = record.blocks();
         let first = blocks.next();
-        let outcome = xact::parse(record, major).ok().flatten();
-        if files.concern(record, first.as_ref())
-            || outcome.is_some_and(|outcome| outcome.invalidates || !outcome.committed)
-        {
-            tally.kept.push(Kept::new(record));
+        if for_names.include(record, first.as_ref()) {
+            tally.kept.push(OwnedRecord::new(record));
         }
-        if !source.range.contains(&record.lsn()) {
-            return;
-        }
-        let rel = first.as_ref().map(|block| block.rel);
-        let image_bytes = first
-            .into_iter()
-            .chain(blocks)
-            .filter_map(|block| block.image)
-            .map(|image| image.bytes.len() as u64)
-            .sum();
-        let share =
-            Share { records: 1, record_bytes: record.bytes().len() as u64 - image_bytes, image_bytes };
-        tally.kind(record.rmgr().0.into(), (kinds::kind_of(record) >> 4).into()).add(share);
-        if let Some(rel) = rel {
-            tally.relations.entry(rel).or_default().add(share);
-        }
-        tally.span.get_or_insert((record.lsn(), record.end())).1 = record.end();
-        tally.untimed += share.bytes();
-        if let Some(outcome) = outcome {
-            tally.time(outcome.time.0.div_euclid(1_000_000));
+        if source.range.contains(&record.lsn()) {
+            tally.count(record, first, blocks, major);
         }
     };
-
-    let size = source.identity.segment_size.bytes();
-    progress.begin("reading", numbers.len() as u64 * size);
-    let (mut total, mut last) = (Tally::default(), None);
-    // Relations and databases that are gone by the end keep the name that they had last.
-    let (mut former, mut former_databases) = (HashMap::<(u32, u32), Name>::new(), HashMap::new());
-    source.scan(&Vec::from_iter(numbers), count, |number, tally| {
-        if last.replace(number) != Some(number) {
-            progress.advance(size);
-            follower.enter(number)?;
-        }
+    let (mut total, mut last_names) = (Tally::default(), LastNames::default());
+    names.scan(&numbers, progress, count, |names, _, tally| {
         total.add(&tally);
-        for record in tally.kept.iter().map(Kept::record) {
-            let Ok(Some(outcome)) = xact::parse(&record, major) else {
-                follower.apply(&record);
-                continue;
-            };
-            let edits = follower.take_edits(&outcome);
-            for (edit, row) in
-                edits.iter().flat_map(|edit| edit.old.iter().chain(&edit.new).map(move |row| (edit, row)))
-            {
-                match edit.catalog {
-                    Catalog::Class => {
-                        let name = follower.tables.qualify(edit.database, row);
-                        former.insert((edit.database, name.number), name);
-                    }
-                    Catalog::Database => _ = former_databases.insert(row.oid(), row.name()),
-                    _ => {}
-                }
+        for record in &tally.kept {
+            if let Some((outcome, edits)) = names.take(&record.record()) {
+                edits.iter().for_each(|edit| last_names.take_edit(edit, names.catalogs()));
+                names.follower.settle(&edits, outcome.committed);
             }
-            follower.settle(&edits, outcome.committed);
         }
-        Ok(true)
     })?;
 
-    // Shared catalogs are listed in each database's `pg_class`.
-    let databases: BTreeSet<u32> = total.relations.keys().map(|rel| rel.database).collect();
-    for &database in &databases {
-        for name in follower.tables.all_names(database) {
-            former.extend((name.number < 16384).then(|| ((0, name.number), name.clone())));
-            former.insert((database, name.number), name);
-        }
+    for database in total.relations.keys().map(|rel| rel.database).collect::<BTreeSet<u32>>() {
+        last_names.take_database(database, names.catalogs());
     }
-    let database_name = |oid: u32| {
-        follower.tables.name_of(0, Catalog::Database, oid).or(former_databases.get(&oid).cloned().flatten())
-    };
-    let databases: BTreeMap<u32, Option<String>> =
-        databases.into_iter().map(|oid| (oid, database_name(oid))).collect();
     let relation = |(rel, &share): (&RelFile, &Share)| Relation {
-        database: databases[&rel.database].clone(),
+        database: last_names.databases.get(&rel.database).cloned(),
         database_oid: rel.database,
-        name: former
-            .get(&(rel.database, rel.number))
-            .cloned()
-            .unwrap_or(Name { number: rel.number, ..Name::default() }),
+        name: last_names.files.get(&(rel.database, rel.number)).cloned().unwrap_or(Name::unknown(rel.number)),
         share,
     };
     let mut relations: Vec<Relation> = total.relations.iter().map(relation).collect();

@@ -2,7 +2,7 @@
 
 use pgreel_wal::layout::RecordHeader;
 use pgreel_wal::typed::xlog;
-use pgreel_wal::{Crc32c, Lsn, Problem, ReadError, Record, Rmgr};
+use pgreel_wal::{Crc32c, Lsn, Problem, ReadError, Record, Rmgr, Xid};
 use zerocopy::FromBytes;
 
 use super::summary::Fragment;
@@ -147,6 +147,7 @@ impl Continuations {
         } else {
             facts.add_kind(rmgr, kind);
             facts.last = Some((lsn, end));
+            facts.newest_xid = Some(Xid(header.xid.get())).filter(|&xid| xid != Xid(0));
         }
         let image = rmgr == Rmgr::XLOG && matches!(kind, xlog::IMAGE | xlog::IMAGE_FOR_HINT);
         Ok(ContinuationRecord { lsn, facts, must_decode: !whole && Facts::reads(rmgr) && !image })

@@ -1,8 +1,12 @@
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
-use pgreel_ops::inspect::{Event, EventKind, Query, events};
+use pgreel_ops::inspect::{Event, Extent, MANY_ROWS, NamedTable, Query, Source, Verdict, events};
+use pgreel_wal::Lsn;
 use serde::Serialize;
 
-use super::{Scope, name_or, relation, table};
+use super::{Scope, events_text};
 use crate::output::{self, Progress};
 use crate::settings::Settings;
 
@@ -10,99 +14,132 @@ use crate::settings::Settings;
 pub struct Args {
     #[command(flatten)]
     scope: Scope,
-    /// Only events of this table, with or without its schema
+    /// List every change to this table and its partitions. The name may have a schema, and quotes as in SQL
     #[arg(long, value_name = "NAME")]
     table: Option<String>,
     /// Only events in this database
     #[arg(long, value_name = "NAME")]
     database: Option<String>,
-    /// List transactions that delete or update this many rows. Below the default, all the WAL must be read
-    #[arg(long, default_value_t = 100, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    min_rows: u64,
+    /// List transactions that delete or update this many rows [default: 100, or every change with --table]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    min_rows: Option<u64>,
 }
 
 #[derive(Serialize)]
-struct Report {
-    events: Vec<Listed>,
+pub(super) struct Report {
+    pub events: Vec<Listed>,
+    pub tables: Vec<NamedTable>,
+    pub archive: Extent,
 }
 
 #[derive(Serialize)]
-struct Listed {
+pub(super) struct Listed {
     #[serde(flatten)]
-    event: Event,
-    /// The command that recovers to just before it.
-    restore: String,
+    pub event: Event,
+    /// The command that recovers to just before it, if one can.
+    pub restore: Option<String>,
+}
+
+/// What the text says besides the report.
+#[derive(Default)]
+pub(super) struct Advice {
+    /// The index of the event to recover to just before.
+    pub accident: Option<usize>,
+    /// Why no restore leads there.
+    pub obstacle: Option<String>,
+    /// The paths that the restore cannot move.
+    pub fixed_tablespaces: BTreeSet<PathBuf>,
+    pub is_directory: bool,
+    /// Absent if every change was looked for.
+    pub min_rows: Option<u64>,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let source = args.scope.open(settings)?;
     let query = Query { min_rows: args.min_rows, table: args.table, database: args.database };
-    let program: String =
-        settings.given_flags().iter().map(|word| format!(" {}", pgreel_ops::shell_text(word))).collect();
-    let listed = |event: Event| {
-        let restore = format!(
-            "pgreel{program} restore restored --timeline {} --lsn {} --exclusive",
-            source.timeline(),
-            event.lsn
-        );
-        Listed { event, restore }
-    };
-    let report =
-        Report { events: events(&source, &query, &Progress::new())?.into_iter().map(listed).collect() };
-    output::report(settings.json(), &report, |Report { events }| {
-        let is_loss = |listed: &&Listed| {
-            !matches!(listed.event.kind, EventKind::RestorePoint { .. } | EventKind::Promotion { .. })
-        };
+    let findings = events(&source, &query, &Progress::new())?;
+    let is_directory = args.scope.directory.is_some();
+    let min_rows = query.min_rows.or(query.table.is_none().then_some(MANY_ROWS));
+    let mut advice =
+        Advice { accident: findings.likely_accident(), is_directory, min_rows, ..Advice::default() };
+    let events = findings.events.into_iter().map(|event| Listed { event, restore: None }).collect();
+    let mut report = Report { events, tables: findings.tables, archive: findings.extent };
+    match is_directory {
+        _ if report.events.is_empty() => {}
+        false => add_commands(settings, &source, &mut report.events, &mut advice)?,
+        // A restore reads the repository, wherever the events were found.
+        true => match archive_of(settings, &source) {
+            Ok(archive) => add_commands(settings, &archive, &mut report.events, &mut advice)?,
+            Err(error) => advice.obstacle = Some(pgreel_ops::describe(&error).to_string()),
+        },
+    }
+    output::report(settings.json(), &report, |report| events_text::describe(report, &advice))
+}
 
-        let header = ["TIME", "XID", "LSN", "DATABASE", "EVENT"].map(String::from).to_vec();
-        let rows: Vec<Vec<String>> =
-            [header].into_iter().chain(events.iter().map(|listed| row(&listed.event))).collect();
-        let advice = match events.iter().rfind(is_loss) {
-            Some(Listed { event, restore }) => {
-                format!("To recover to just before {} ({}):\n  {restore}", event.lsn, describe(&event.kind))
+/// The repository's copy of the WAL in a plain directory.
+fn archive_of(settings: &Settings, directory: &Source) -> Result<Source> {
+    let cluster = pgreel_ops::choose_cluster(&settings.repository()?, Some(directory.identity().system_id))?;
+    Ok(Source::archive(&cluster, Some(directory.timeline()))?)
+}
+
+/// The text shows only the accident's command, so only JSON pays for planning the others.
+fn add_commands(
+    settings: &Settings,
+    archive: &Source,
+    events: &mut [Listed],
+    advice: &mut Advice,
+) -> Result<()> {
+    let Some(mut recovery) = archive.recovery()? else { return Ok(()) };
+    let command = RestoreCommand::new(settings, archive);
+    for (index, Listed { event, restore }) in events.iter_mut().enumerate().rev() {
+        let is_accident = advice.accident == Some(index);
+        if is_accident || (settings.json() && recovery.may_reach(event.lsn)) {
+            match recovery.judge(event.lsn)? {
+                Verdict::Reachable(tablespaces) => {
+                    *restore = Some(command.stopping_before(event.lsn, &tablespaces.movable));
+                    if is_accident {
+                        advice.fixed_tablespaces = tablespaces.fixed;
+                    }
+                }
+                Verdict::Unreachable(error) if is_accident => advice.obstacle = Some(error.to_string()),
+                Verdict::Unreachable(_) => {}
             }
-            None => "No drop or mass change was found. On a running server, pg_switch_wal() archives the newest WAL.".into(),
-        };
-        if events.is_empty() { advice } else { format!("{}\n{advice}", table(&rows, &[1])) }
-    })
+        }
+    }
+    Ok(())
 }
 
-fn row(event: &Event) -> Vec<String> {
-    vec![
-        event
-            .time
-            .to_zoned_datetime(jiff::tz::TimeZone::system())
-            .strftime("%Y-%m-%d %H:%M:%S%.6f%:z")
-            .to_string(),
-        event.xid.map_or("-".into(), |xid| xid.to_string()),
-        event.lsn.to_string(),
-        event.database_oid.map_or("-".into(), |oid| name_or(event.database.as_deref(), oid)),
-        describe(&event.kind),
-    ]
+/// It names the cluster and the timeline, so that it means the same later. It writes only to new directories, so that
+/// it works beside the original.
+struct RestoreCommand {
+    beginning: String,
+    directory: String,
 }
 
-fn describe(kind: &EventKind) -> String {
-    match kind {
-        EventKind::TableDropped { table } => format!("dropped table {}", relation(table)),
-        EventKind::TableTruncated { table } => format!("truncated table {}", relation(table)),
-        EventKind::TableRewritten { table } => format!("rewrote table {}", relation(table)),
-        EventKind::FileRemoved { table } => {
-            format!("dropped, truncated or rewrote relation {}", relation(table))
+impl RestoreCommand {
+    fn new(settings: &Settings, source: &Source) -> RestoreCommand {
+        let flags = settings.given_flags();
+        let flags = flags.chunks(2).filter(|flag| flag[0] != "--cluster").flatten();
+        let flags: String = flags.map(|word| format!(" {}", pgreel_ops::shell_text(word))).collect();
+        let exists = |name: &str| Path::new(name).symlink_metadata().is_ok();
+        let (mut directory, mut number) = ("restored".to_owned(), 1);
+        while exists(&directory) || exists(&format!("{directory}-tablespace-1")) {
+            number += 1;
+            directory = format!("restored-{number}");
         }
-        EventKind::RowsChanged { table, deleted, updated: 0 } => {
-            format!("deleted {deleted} rows of {}", relation(table))
+        let (cluster, timeline) = (source.identity().system_id, source.timeline());
+        let beginning =
+            format!("pgreel{flags} --cluster {cluster} restore {directory} --timeline {timeline}");
+        RestoreCommand { beginning, directory }
+    }
+
+    fn stopping_before(&self, lsn: Lsn, tablespaces: &BTreeSet<PathBuf>) -> String {
+        let mut command = format!("{} --lsn {lsn} --exclusive", self.beginning);
+        for (number, path) in (1..).zip(tablespaces) {
+            let old = path.to_string_lossy().replace('=', "\\=");
+            let mapping = format!("{old}={}-tablespace-{number}", self.directory);
+            command += &format!(" --tablespace-map {}", pgreel_ops::shell_text(&mapping));
         }
-        EventKind::RowsChanged { table, deleted: 0, updated } => {
-            format!("updated {updated} rows of {}", relation(table))
-        }
-        EventKind::RowsChanged { table, deleted, updated } => {
-            format!("deleted {deleted} and updated {updated} rows of {}", relation(table))
-        }
-        EventKind::DatabaseDropped => "dropped the database".into(),
-        EventKind::TablespaceDropped { name, oid } => {
-            format!("dropped tablespace {}", name_or(name.as_deref(), *oid))
-        }
-        EventKind::RestorePoint { name } => format!("restore point {name:?}"),
-        EventKind::Promotion { timeline } => format!("promoted to timeline {timeline}"),
+        command
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod dump;
 pub mod events;
+mod events_text;
 pub mod stats;
 
 use std::path::PathBuf;
@@ -41,7 +42,7 @@ impl Scope {
             Some(directory) => Source::directory(directory, timeline, settings.jobs())?,
             None => Source::archive(&settings.cluster()?, timeline)?,
         };
-        source.between(self.from, self.to)
+        Ok(source.between(self.from, self.to)?)
     }
 }
 

@@ -1,94 +1,12 @@
-//! The leading columns of the four catalogs that hold names, and the heap records that change their rows.
+//! Rows as heap pages hold them, and as heap records change them.
 
 use pgreel_datadir::page::{self, HEADER_SIZE, Page};
 use pgreel_wal::typed::heap::{DELETE, HOT_UPDATE, IN_PLACE, INSERT, KIND_MASK, UPDATE};
 use pgreel_wal::{Block, Record, Rmgr, Xid};
-use zerocopy::little_endian::{I32, U16, U32};
+use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Catalog {
-    Class = 1259,
-    Namespace = 2615,
-    Database = 1262,
-    Tablespace = 1213,
-}
-
-impl Catalog {
-    pub const ALL: [Catalog; 4] =
-        [Catalog::Class, Catalog::Namespace, Catalog::Database, Catalog::Tablespace];
-
-    /// Also the number of its file, until it is rewritten.
-    pub fn oid(self) -> u32 {
-        self as u32
-    }
-
-    pub fn is_shared(self) -> bool {
-        matches!(self, Catalog::Database | Catalog::Tablespace)
-    }
-}
-
-/// How a row of each of the four begins.
-#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
-#[repr(C)]
-struct Named {
-    oid: U32,
-    name: [u8; 64],
-}
-
-#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
-#[repr(C)]
-pub struct Class {
-    named: Named,
-    pub namespace: U32,
-    types_owner_and_method: [U32; 4],
-    pub file: U32,
-    pub tablespace: U32,
-}
-
-#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
-#[repr(C)]
-struct Database {
-    named: Named,
-    owner_encoding_and_flags: [U32; 3],
-    connection_limit: I32,
-}
-
-/// The columns of a row.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row(pub Box<[u8]>);
-
-impl Row {
-    fn part<T: FromBytes + KnownLayout + Immutable>(&self) -> Option<&T> {
-        T::ref_from_prefix(&self.0).ok().map(|(part, _)| part)
-    }
-
-    pub fn oid(&self) -> u32 {
-        self.part::<Named>().map_or(0, |named| named.oid.get())
-    }
-
-    pub fn name(&self) -> Option<String> {
-        Some(
-            String::from_utf8_lossy(self.part::<Named>()?.name.split(|&byte| byte == 0).next()?).into_owned(),
-        )
-    }
-
-    pub fn class(&self) -> Option<&Class> {
-        self.part()
-    }
-
-    /// Whether this row of `pg_class` is a table, a partitioned table or a materialized view, and not a temporary one.
-    pub fn is_table(&self, major: pgreel_wal::Major) -> bool {
-        // Counters and the TOAST table come first, one more of them from 18 on, and then two flags.
-        let persistence = size_of::<Class>() + if major >= pgreel_wal::Major::V18 { 20 } else { 16 } + 2;
-        matches!(self.0.get(persistence..persistence + 2), Some([b'p' | b'u', b'r' | b'p' | b'm']))
-    }
-
-    /// `DROP DATABASE` begins by marking the row so, and no rollback undoes that.
-    pub fn is_invalid_database(&self) -> bool {
-        self.part::<Database>().is_some_and(|row| row.connection_limit == -2)
-    }
-}
+use super::Row;
 
 /// What a page alone says about a version of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,12 +88,12 @@ const SHARES_PREFIX: u8 = 1 << 5;
 const SHARES_SUFFIX: u8 = 1 << 6;
 
 /// A page's number, and an item on it.
-pub type Place = (u32, u16);
+pub type ItemPointer = (u32, u16);
 
 /// What a heap record does to rows.
 pub struct Change<'a> {
-    pub old: Option<Place>,
-    pub new: Option<Place>,
+    pub old: Option<ItemPointer>,
+    pub new: Option<ItemPointer>,
     pub is_in_place: bool,
     /// Empty if the record has an image of the page instead.
     data: &'a [u8],

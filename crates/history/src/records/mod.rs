@@ -1,4 +1,6 @@
-//! The one reader of records.
+//! Reading records: in order up to an answer, or by a [`scan`] of many segments at once.
+
+mod scan;
 
 use std::fmt::Display;
 use std::ops::{Deref, Range, RangeInclusive};
@@ -7,6 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pgreel_base::{Error, ErrorKind, Result, lock, parallel};
 use pgreel_repo::wal::{Facts, StoredFile};
 use pgreel_wal::{Lsn, Reader, Record};
+
+pub use scan::{OwnedRecord, Scanned, Segments, scan};
 
 use crate::TimelineWal;
 

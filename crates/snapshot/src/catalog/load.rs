@@ -1,0 +1,42 @@
+//! A backup's catalogs.
+
+use pgreel_base::Result;
+use pgreel_datadir::RelationPath;
+use pgreel_repo::backup::Node;
+
+use super::{Catalog, Catalogs};
+use crate::Snapshot;
+
+const RELATION_MAP: &str = "pg_filenode.map";
+/// A larger relation goes on in further files.
+const FILE_SIZE: u64 = 1 << 30;
+
+impl Catalogs {
+    /// They are right once a [`Follower`](super::Follower) has been shown the WAL from the backup's start on.
+    pub fn read(backup: &Snapshot) -> Result<Catalogs> {
+        let read = |path: &str| match backup.manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
+            Some(&Node::File { size: size @ ..=FILE_SIZE, ref map }) => backup.pages.file(map, size),
+            _ => Ok(Vec::new()),
+        };
+        let mut catalogs = Catalogs::default();
+        let paths = backup.manifest.entries.iter().filter_map(|entry| str::from_utf8(&entry.path).ok());
+        for folder in paths.filter_map(|path| path.strip_suffix(RELATION_MAP)) {
+            let Some(sample) = RelationPath::parse(&format!("{folder}1"), backup.control.layout()) else {
+                continue;
+            };
+            let database = sample.rel.database;
+            catalogs.take_relation_map(database, &read(&format!("{folder}{RELATION_MAP}"))?);
+            for catalog in Catalog::ALL.into_iter().filter(|catalog| catalog.is_shared() == (database == 0)) {
+                let file = catalogs.file_of(database, catalog);
+                let content = read(&format!("{folder}{}", file.1))?;
+                for (number, page) in (0..).zip(content.as_chunks().0) {
+                    catalogs.take_page(file, number, page);
+                }
+                if catalog == Catalog::Class {
+                    catalogs.locate_unmapped(database);
+                }
+            }
+        }
+        Ok(catalogs)
+    }
+}

@@ -1,0 +1,19 @@
+//! Names for the numbers in WAL.
+//!
+//! [`Catalogs`] holds the rows of the few system catalogs that name things. It starts from a backup, or from nothing,
+//! and a [`Follower`] keeps it up to date with the WAL. What cannot be known is absent, never guessed.
+
+mod catalogs;
+mod files;
+mod follower;
+mod heap;
+mod load;
+mod row;
+
+pub use catalogs::{Catalogs, Name};
+pub use files::CatalogFiles;
+pub use follower::{Edit, Follower};
+pub use row::{Catalog, RelationKind, Row};
+
+/// Lower OIDs and file numbers are the system's own.
+pub const FIRST_USER_OID: u32 = 16384;
