@@ -209,3 +209,17 @@ impl Part {
         self.oldest_commit.and(self.notable.as_ref()).map(|xids| *xids.start())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transaction_from_before_a_wraparound_is_older_than_one_after_it() {
+        let mut outline = Outline::new(SegmentSize::new(1 << 20).unwrap());
+        let ids = [1 << 30, 1 << 31, 3 << 30, u32::MAX - 5, 3].map(|xid| outline.widen(Xid(xid)));
+        assert!(ids.is_sorted(), "{ids:?}");
+        assert!(outline.oldest_of(&(Xid(3)..=Xid(u32::MAX))) <= ids[2]);
+        assert_eq!(outline.oldest_of(&(Xid(3)..=Xid(9))), ids[4]);
+    }
+}
