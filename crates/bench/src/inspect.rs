@@ -70,7 +70,7 @@ fn events(postgres: &Postgres, pgreel: &Pgreel, segments: u32) -> Result<()> {
 
     let mut table =
         Table::new(format!("wal events over {segments} segments"), &["reading", "time", "events"]);
-    for (how, flags) in [("summaries", &[][..]), ("every segment", &["--min-rows", "99"])] {
+    for (how, flags) in [("summaries", &[][..]), ("every segment", &["--table", "victim"])] {
         let (report, time) = wall_time(|| pgreel.json([&["wal", "events"], flags].concat()));
         ensure!(
             report["events"].to_string().contains(r#""name":"victim""#),
