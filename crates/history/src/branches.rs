@@ -4,7 +4,7 @@
 //! that archives begins a newer timeline too, but its original goes on. Only the times in the WAL tell the two apart.
 
 use std::collections::BTreeSet;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use jiff::{SignedDuration, Timestamp};
 use pgreel_base::{Error, ErrorKind, Result, unless_lost};
@@ -27,6 +27,9 @@ pub struct Rival {
     pub last_write_time: Timestamp,
     pub newer_timeline: Timeline,
     pub newer_start_time: Timestamp,
+    /// The WAL that bears those two times. Without it, the timelines would no longer be seen to compete.
+    #[serde(skip)]
+    pub evidence: Vec<Range<Lsn>>,
 }
 
 /// The latest signs of life in some WAL.
@@ -35,6 +38,8 @@ struct Activity {
     /// Of a transaction or a restore point.
     work: Option<Timestamp>,
     checkpoint: Option<Timestamp>,
+    /// The segment that shows the work.
+    source: Option<Range<Lsn>>,
 }
 
 impl Activity {
@@ -125,10 +130,12 @@ impl ClusterHistory {
         if activity.work.or(activity.checkpoint).is_none() {
             return Ok(None);
         }
-        let Some(newer_start_time) = newest.first_time_from(span.start, activity.work)? else {
+        let Some((newer_start_time, start)) = newest.first_time_from(span.start, activity.work)? else {
             return Ok(None);
         };
-        let rival = |last_write_time| Rival { timeline, last_write_time, newer_timeline, newer_start_time };
+        let evidence = activity.source.take().into_iter().chain([start]).collect();
+        let rival =
+            |last_write_time| Rival { timeline, last_write_time, newer_timeline, newer_start_time, evidence };
         Ok(activity.after(newer_start_time).map(rival))
     }
 }
@@ -177,6 +184,7 @@ impl TimelineWal {
                 _ => activity.add(&summary.facts),
             }
             if activity.work.is_some() {
+                activity.source = Some(size.start_of(number)..size.start_of(number + 1));
                 break;
             }
         }
@@ -202,8 +210,8 @@ impl TimelineWal {
     }
 
     /// A time by which the WAL from `lsn` on had begun, as early as its stored part shows. It is made exact only as far
-    /// as it takes to compare it with `other`.
-    fn first_time_from(&self, lsn: Lsn, other: Option<Timestamp>) -> Result<Option<Timestamp>> {
+    /// as it takes to compare it with `other`. With it comes the WAL that shows it.
+    fn first_time_from(&self, lsn: Lsn, other: Option<Timestamp>) -> Result<Option<(Timestamp, Range<Lsn>)>> {
         let first = self.cluster.segment_size().number_of(lsn);
         for run in self.stored.overlapping(&(first..u64::MAX)) {
             let walked = self.walk(run.start.max(first)..=run.end - 1, |stretch| {
@@ -228,10 +236,11 @@ impl TimelineWal {
                 };
                 let earliest =
                     logged.into_iter().chain(outcomes.map(|all| instant(*all.times.start()))).min();
-                Ok(earliest.map_or(ControlFlow::Continue(()), ControlFlow::Break))
+                Ok(earliest
+                    .map_or(ControlFlow::Continue(()), |time| ControlFlow::Break((time, stretch.from..end))))
             })?;
-            if let WalkEnd::Stopped(time) = walked {
-                return Ok(Some(time));
+            if let WalkEnd::Stopped(found) = walked {
+                return Ok(Some(found));
             }
         }
         Ok(None)

@@ -329,6 +329,8 @@ impl Drop for Lease {
             drop(stop);
             let _ = renewer.join();
         }
+        // After a signal this blocks, so the work does not report the loss of its lease while the process ends.
+        let _holder = lock(&self.state.holder);
         self.state.release();
     }
 }

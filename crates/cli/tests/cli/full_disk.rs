@@ -91,7 +91,10 @@ fn a_repository_of_format_1_recovers_from_a_full_disk() {
             .success()
     );
     disk.fill();
-    assert_ne!(disk.pgreel().json(["expire", "--keep", "1"])["expired"], json!([]));
+    let pinned = disk.pgreel().json(["status"])["clusters"][0]["backups"][0]["id"].clone();
+    disk.pgreel().run(["unpin", pinned.as_str().unwrap()]).success();
+    disk.fill();
+    assert_eq!(disk.pgreel().json(["expire", "--keep", "1"])["expired"], json!([pinned]));
     disk.pgreel().run(["verify"]).success();
 }
 

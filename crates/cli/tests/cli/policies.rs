@@ -195,6 +195,8 @@ fn competing_timelines_each_get_the_whole_policy_until_one_is_abandoned() {
     let oldest = repo.backup(&production, &[]);
     let mut copy = repo.recover(&postgres, &["--archive"]);
     copy.archive_now();
+    // The WAL gives the start of a timeline only to the second.
+    production.sql("select pg_sleep(1)");
     let ours = [1, 2].map(|n| (mark(&production, n), repo.backup(&production, &[])).1);
     let theirs = [7, 8].map(|n| (mark(&copy, n), repo.backup(&copy, &[])).1);
     copy.stop();

@@ -162,6 +162,8 @@ fn the_timeline_in_use_keeps_a_backup_when_the_newest_is_on_an_abandoned_branch(
     // Production goes on beside a restored copy, but writes nothing between the copy's backup and `expire`.
     let copy = repo.recover(&postgres, &["--archive"]);
     copy.archive_now();
+    // The WAL gives the start of a timeline only to the second.
+    replacement.sql("select pg_sleep(1)");
     mark(&replacement, 4);
     replacement.archive_now();
     repo.backup(&copy, &[]);

@@ -85,6 +85,7 @@ pub(super) fn run(
         report.freed_bytes += remover.remove(objects.iter().filter(is_dead).collect::<Vec<_>>().chunks(1))?;
     }
     if !matches!(scope, Scope::Leftovers) {
+        claims.wal.extend(history.rivals()?.into_iter().flat_map(|rival| rival.evidence));
         KeptWal::of(&history, &choice, &claims.wal, &objects)
             .remove_the_rest(remover, &history, &objects, report)?;
     }

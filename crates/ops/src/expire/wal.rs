@@ -19,7 +19,7 @@ pub(super) struct KeptWal {
     horizon: Horizon,
     /// What kept backups need, which may lie behind the horizon.
     needed: BTreeMap<Timeline, RangeInclusiveSet<u64>>,
-    /// What running work and restored directories need, on any timeline.
+    /// On any timeline: what running work and restored directories need, and what shows that timelines compete.
     held: RangeInclusiveSet<u64>,
 }
 
