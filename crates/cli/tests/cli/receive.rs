@@ -238,6 +238,27 @@ fn a_new_slot_goes_on_from_the_repository_and_a_gap_is_told() {
 }
 
 #[test]
+fn a_slot_that_was_idle_for_too_long_is_made_anew() {
+    pgreel_testkit::with_major(18, |postgres| {
+        let repo = Repo::new();
+        let server = Cluster::builder(postgres).segment_size_mb(1).set("wal_keep_size", "16MB");
+        let server = server.set("idle_replication_slot_timeout", "1s").start();
+        let receiver = Receiver::attach(&repo.pgreel, &server);
+        repo.backup(&server, &[]);
+        receiver.stop(Signal::SIGTERM);
+        mark(&server, 1);
+        wait_until("the slot is invalid", || {
+            server.sql("checkpoint; select invalidation_reason from pg_replication_slots") == "idle_timeout"
+        });
+        mark(&server, 2);
+        assert!(
+            Receiver::attach(&repo.pgreel, &server).stop(Signal::SIGTERM).contains("has invalidated slot")
+        );
+        assert_eq!(marks(&repo.recover(postgres, &[])), "1,2");
+    });
+}
+
+#[test]
 fn a_restored_standby_catches_up_natively_and_becomes_synchronous() {
     let repo = Repo::new();
     let mut primary =

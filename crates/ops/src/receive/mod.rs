@@ -29,6 +29,8 @@ use stream::Ended;
 
 /// The SQLSTATE with which a server says that it no longer has a segment.
 const UNDEFINED_FILE: &str = "58P01";
+/// The one with which it refuses a physical slot that it has invalidated.
+const INVALID_SLOT: &str = "55000";
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -100,7 +102,18 @@ impl Receiver<'_> {
             let (cluster, start) = self.prepare(&mut replication)?;
             let (timeline, lsn) =
                 (start.segment.timeline, cluster.segment_size().start_of(start.segment.number));
-            let mut stream = replication.start_replication(Some(&self.options.slot), lsn, timeline)?;
+            let mut stream = match replication.start_replication(Some(&self.options.slot), lsn, timeline) {
+                // One that idle_replication_slot_timeout invalidated still shows a position, so only this tells.
+                Err(error) if error.sqlstate() == Some(INVALID_SLOT) => {
+                    tracing::warn!(
+                        "the server has invalidated slot {}, so it is made anew",
+                        self.options.slot
+                    );
+                    Replication::connect(server)?.drop_slot(&self.options.slot)?;
+                    return Ok(());
+                }
+                started => started?,
+            };
             tracing::info!(
                 "streaming from {lsn} on timeline {timeline}, through slot {} as {:?}",
                 self.options.slot,
