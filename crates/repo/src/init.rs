@@ -1,18 +1,33 @@
 //! Making a repository.
 
 use bytes::Bytes;
-use pgreel_base::{Result, random, refused};
+use pgreel_base::{Error, Result, random, refused};
 use pgreel_store::{Clock, Location, MARKER, Memory, Store, StoreOptions};
 
 use crate::compression::Compression;
 use crate::keys::{KEYRING, Keyring, MasterKey};
-use crate::marker::{Marker, in_the_clear, read_marker};
+use crate::marker::{Marker, in_the_clear, read_keyring, read_marker};
 use crate::repository::{Options, Repository};
+
+/// Begins the name of the object that tries a new store. Credentials that cannot delete leave it behind.
+const PROBE: &str = "probe-";
 
 impl Repository {
     /// Makes a repository in an empty place, encrypted if given a master key and its passphrase.
     pub fn init(options: &Options, encryption: Option<(MasterKey, &str)>) -> Result<Repository> {
         Repository::init_in(pgreel_store::connect(&options.location, &options.store)?, options, encryption)
+    }
+
+    /// Makes an empty repository with this one's key and passphrase, to copy objects into. A store that lacks
+    /// put-if-absent is accepted too, and can then be filled only through [`open_copy`](Self::open_copy).
+    pub fn init_copy(&self, options: &Options) -> Result<Repository> {
+        let store = pgreel_store::connect(&options.location, &options.store)?;
+        prepare_empty(&*store, &options.location)?;
+        let marker = Marker::new(self.master_key(), !has_put_if_absent(&*store)?);
+        let keyring = self.master_key().map(|_| read_keyring(&*self.0.store)).transpose()?;
+        let store = marker.guard(store, true);
+        mark(&*store, &options.location, &marker, keyring)?;
+        Ok(Repository::assemble(options, store, marker, self.master_key().cloned(), Clock::System))
     }
 
     fn init_in(
@@ -21,32 +36,19 @@ impl Repository {
         encryption: Option<(MasterKey, &str)>,
     ) -> Result<Repository> {
         let location = &options.location;
-        let taken = || refused!("{location} is a repository already");
-        store.prepare()?;
-        let found = store.list("")?;
-        if found.objects.iter().any(|object| object.name == MARKER) {
-            return Err(taken());
+        prepare_empty(&*store, location)?;
+        if !has_put_if_absent(&*store)? {
+            return Err(refused!("{location} cannot create an object only if it is absent")
+                .with_detail("pgreel relies on that to keep archived files from being replaced.")
+                .with_hint(
+                    "use a store, or a newer version of this one, that supports conditional writes.",
+                ));
         }
-        let mut names = found.objects.iter().map(|object| &object.name).chain(&found.folders);
-        if let Some(name) = names.find(|name| *name != "lost+found") {
-            return Err(refused!("{location} is not empty: it holds {name:?}")
-                .with_hint("give the repository a place of its own."));
-        }
-        prove_put_if_absent(&*store, location)?;
-
         let keyring =
             encryption.as_ref().map(|(master, passphrase)| Keyring::lock(master, passphrase)).transpose()?;
         let master = encryption.map(|(master, _)| master);
-        let marker = Marker::new(master.as_ref());
-        // The marker goes last, so that no repository lacks its keyring.
-        if let Some(keyring) = keyring
-            && !store.create(KEYRING, in_the_clear(KEYRING, &keyring))?
-        {
-            return Err(taken());
-        }
-        if !store.create(MARKER, in_the_clear(MARKER, &marker))? {
-            return Err(taken());
-        }
+        let marker = Marker::new(master.as_ref(), false);
+        mark(&*store, location, &marker, keyring)?;
         Ok(Repository::assemble(options, store, marker, master, Clock::System))
     }
 
@@ -67,20 +69,41 @@ impl Repository {
     }
 }
 
-/// Some stores that speak S3 accept the condition and ignore it. There, two primaries could overwrite each other's WAL.
-fn prove_put_if_absent(store: &dyn Store, location: &Location) -> Result<()> {
-    let key = format!("probe-{}", hex::encode(random::<8>()));
-    let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
-    let probe = || {
-        Ok(store.create(&key, first.clone())?
-            && !store.create(&key, second)?
-            && store.get(&key, None)? == Some(first))
-    };
-    let (honoured, removed) = (probe(), store.delete(&key));
-    if !honoured? {
-        return Err(refused!("{location} overwrites an object when asked to create it only if absent")
-            .with_detail("pgreel relies on that to keep archived files from being replaced.")
-            .with_hint("use a store, or a newer version of this one, that supports conditional writes."));
+fn taken(location: &Location) -> Error {
+    refused!("{location} is a repository already")
+}
+
+fn prepare_empty(store: &dyn Store, location: &Location) -> Result<()> {
+    store.prepare()?;
+    let found = store.list("")?;
+    if found.objects.iter().any(|object| object.name == MARKER) {
+        return Err(taken(location));
     }
-    removed
+    let mut names = found.objects.iter().map(|object| &object.name).chain(&found.folders);
+    match names.find(|name| *name != "lost+found" && !name.starts_with(PROBE)) {
+        Some(name) => Err(refused!("{location} is not empty: it holds {name:?}")
+            .with_hint("give the repository a place of its own.")),
+        None => Ok(()),
+    }
+}
+
+/// Some stores that speak S3 accept the condition and ignore it. There, two primaries could overwrite each other's WAL.
+fn has_put_if_absent(store: &dyn Store) -> Result<bool> {
+    let key = format!("{PROBE}{}", hex::encode(random::<8>()));
+    let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
+    store.replace(&key, first.clone())?;
+    let probe = || Ok(store.refuses_to_overwrite(&key, second)? && store.get(&key, None)? == Some(first));
+    let (outcome, removed): (Result<bool>, _) = (probe(), store.try_delete(&key));
+    outcome.and_then(|has_it| removed.map(|_| has_it))
+}
+
+/// The marker goes last, so that no repository lacks its keyring.
+fn mark(store: &dyn Store, location: &Location, marker: &Marker, keyring: Option<Keyring>) -> Result<()> {
+    let keyring = keyring.map(|keyring| (KEYRING, in_the_clear(KEYRING, &keyring)));
+    for (key, content) in keyring.into_iter().chain([(MARKER, in_the_clear(MARKER, marker))]) {
+        if !store.create(key, content)? {
+            return Err(taken(location));
+        }
+    }
+    Ok(())
 }

@@ -33,6 +33,7 @@ impl Credential {
 }
 
 /// The one secret of a repository. It never changes.
+#[derive(Clone)]
 pub struct MasterKey(Zeroizing<[u8; 32]>);
 
 impl MasterKey {

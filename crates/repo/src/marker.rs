@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use pgreel_base::{Error, ErrorKind, Result, random};
-use pgreel_store::{Location, MARKER, Store};
+use pgreel_store::{Location, MARKER, SingleWriter, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{KEYRING, Keyring, MasterKey};
@@ -13,11 +13,23 @@ use crate::seal::Secrets;
 pub(crate) struct Marker {
     pub id: String,
     pub key_fingerprint: Option<String>,
+    /// It is a copy in a store that lacks put-if-absent.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub single_writer: bool,
 }
 
 impl Marker {
-    pub(crate) fn new(master: Option<&MasterKey>) -> Marker {
-        Marker { id: hex::encode(random::<16>()), key_fingerprint: master.map(MasterKey::fingerprint) }
+    pub(crate) fn new(master: Option<&MasterKey>, single_writer: bool) -> Marker {
+        Marker {
+            id: hex::encode(random::<16>()),
+            key_fingerprint: master.map(MasterKey::fingerprint),
+            single_writer,
+        }
+    }
+
+    /// The store as this repository may use it. Only one that was opened as a copy is its single writer.
+    pub(crate) fn guard(&self, store: Box<dyn Store>, as_copy: bool) -> Box<dyn Store> {
+        if self.single_writer { Box::new(SingleWriter::new(store, as_copy)) } else { store }
     }
 }
 

@@ -19,6 +19,9 @@ const MAX_HEAD_LEN: usize = 64 << 20;
 /// Reading this much gets the whole head of nearly every object in one request.
 pub(crate) const USUAL_HEAD_LEN: u64 = 4096;
 
+/// The length of an object without metadata or frames, and of no other.
+pub(crate) const VOID_LEN: u64 = (PREFIX_LEN + 2 + TAG_LEN) as u64;
+
 #[derive(Serialize, Deserialize)]
 struct HeadFields<'a> {
     frames: Vec<FrameInfo>,

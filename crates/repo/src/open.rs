@@ -15,6 +15,16 @@ impl Repository {
 
     /// Opens the repository, and saves a round trip if this cluster is then asked for.
     pub fn open_expecting(options: &Options, cluster: Option<SystemId>) -> Result<Repository> {
+        Repository::open_as(options, cluster, false)
+    }
+
+    /// Opens a repository to copy objects into. If its store lacks put-if-absent, the caller sees to it that no other
+    /// process does so at the same time, and only this lets it create objects.
+    pub fn open_copy(options: &Options) -> Result<Repository> {
+        Repository::open_as(options, None, true)
+    }
+
+    fn open_as(options: &Options, cluster: Option<SystemId>, as_copy: bool) -> Result<Repository> {
         let location = &options.location;
         let store = pgreel_store::connect(location, &options.store)?;
         let read_early = || {
@@ -24,7 +34,8 @@ impl Repository {
         let (marker, read_early) = both(location, || read_marker(&*store, location), read_early);
         let marker = marker?;
         let master = unlock(&*store, &marker, options)?;
-        let repository = Repository::assemble(options, store, marker, master, Clock::System);
+        let repository =
+            Repository::assemble(options, marker.guard(store, as_copy), marker, master, Clock::System);
         repository.0.keep_for_next_read(read_early);
         Ok(repository)
     }

@@ -7,6 +7,7 @@ mod directory;
 mod location;
 mod memory;
 mod options;
+mod single_writer;
 mod variables;
 
 use std::ops::Range;
@@ -19,6 +20,7 @@ pub use clock::Clock;
 pub use location::Location;
 pub use memory::Memory;
 pub use options::StoreOptions;
+pub use single_writer::SingleWriter;
 
 /// The object that makes a place a repository. A directory without it is not written to, since its disk may be unmounted.
 pub const MARKER: &str = "pgreel-repository";
@@ -75,11 +77,6 @@ pub trait Store: Send + Sync {
     /// Like [`delete`](Self::delete), but false if these credentials may not delete.
     fn try_delete(&self, key: &str) -> Result<bool> {
         self.delete(key).map(|()| true)
-    }
-
-    /// Whether it refuses every change.
-    fn is_read_only(&self) -> bool {
-        false
     }
 
     /// Like [`delete`](Self::delete), for an object that would do no harm if a power cut brought it back.

@@ -47,6 +47,8 @@ pub struct StoreOptions {
     pub(crate) client_secret_file: Option<PathBuf>,
 
     pub(crate) service_account_file: Option<PathBuf>,
+
+    pub(crate) ssh_config_file: Option<PathBuf>,
 }
 
 /// A time in quotes, or one of TOML's own, which arrives as a table with one text.
@@ -77,6 +79,7 @@ impl StoreOptions {
             &mut self.connection_string_file,
             &mut self.client_secret_file,
             &mut self.service_account_file,
+            &mut self.ssh_config_file,
         ];
         paths.into_iter().flatten().for_each(|path| *path = folder.join(&*path));
         self

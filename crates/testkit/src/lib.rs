@@ -62,7 +62,7 @@ pub use majors::{MAJORS, in_ci, majors, newest, oldest_minor, requested_majors, 
 pub use miniature::Miniature;
 pub use pgreel::Pgreel;
 pub use receiver::Receiver;
-pub use store::{Azurite, Fault, FaultyProxy, Minio, Request};
+pub use store::{Azurite, Fault, FaultyProxy, Gcs, Minio, Mock, Request, Sshd};
 pub use tempfile::TempDir;
 pub use tools::Postgres;
 pub use user::drop_root;

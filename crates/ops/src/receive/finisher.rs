@@ -113,7 +113,7 @@ fn finish(edges: &mut Edges, cluster: &Cluster, segment: Segment) -> Result<()> 
         // Nobody could repair with this copy by hand: it is in no pg_wal for long. The damaged one is kept.
         edges.acknowledge(intake::store(cluster.clone(), &Streamed { name, tail: &tail }, true)?)?;
     }
-    // A writer that may not delete can still work.
+    // Credentials that may not delete leave every tail to `expire`, which needs no warning.
     if let Err(error) = cluster.delete_tail(&listed) {
         tracing::warn!("the tail of {name} is left for `pgreel expire`: {error}");
     }

@@ -87,6 +87,11 @@ impl Repository {
         &self.0.marker.id
     }
 
+    /// Whether it is a copy in a store that cannot keep two writers apart.
+    pub fn has_single_writer(&self) -> bool {
+        self.0.marker.single_writer
+    }
+
     pub fn master_key(&self) -> Option<&MasterKey> {
         self.0.master.as_ref()
     }

@@ -148,10 +148,6 @@ impl Store for AsOf {
         self.read_folder(&prefix).map_err(|failure| self.cloud.failed("list", folder, &failure))
     }
 
-    fn is_read_only(&self) -> bool {
-        true
-    }
-
     fn create(&self, _: &str, _: Bytes) -> Result<bool> {
         Err(self.read_only())
     }

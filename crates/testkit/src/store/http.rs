@@ -19,6 +19,11 @@ impl Message {
         message
     }
 
+    pub fn error(status: u16, code: &str) -> Self {
+        let body = format!("<?xml version='1.0' encoding='UTF-8'?><Error><Code>{code}</Code></Error>");
+        Self::new(&format!("HTTP/1.1 {status} {code}"), &[("Content-Type", "application/xml")], body.into())
+    }
+
     pub fn read_head(input: &mut impl BufRead) -> io::Result<Self> {
         let mut message = Self { first_line: read_line(input)?, headers: Vec::new(), body: Vec::new() };
         while let Some((name, value)) = read_line(input)?.split_once(':') {

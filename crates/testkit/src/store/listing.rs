@@ -45,7 +45,7 @@ pub(super) fn shorten(page: &str, limit: usize) -> Option<String> {
 }
 
 /// Removes the first element `tag` from `xml`, and returns what was inside.
-fn cut_element(xml: &mut String, tag: &str) -> Option<String> {
+pub(super) fn cut_element(xml: &mut String, tag: &str) -> Option<String> {
     let (before, rest) = xml.split_once(&format!("<{tag}>"))?;
     let (inside, after) = rest.split_once(&format!("</{tag}>"))?;
     let inside = inside.to_owned();

@@ -1,6 +1,7 @@
 use std::process::Command;
 
 use super::http::{Message, exchange};
+use super::listing::cut_element;
 use crate::process::Background;
 use crate::{Run, TempDir, command, free_port, scratch, tools};
 
@@ -20,6 +21,45 @@ impl Minio {
 
     #[track_caller]
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    /// With Object Lock, so that every version of every object stays for a day, whoever asks to delete it.
+    #[track_caller]
+    pub fn start_locked() -> Self {
+        let this = Self::start_with(&["--header", "x-amz-bucket-object-lock-enabled: true"]);
+        let rule = "<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled><Rule>\
+                    <DefaultRetention><Mode>COMPLIANCE</Mode><Days>1</Days></DefaultRetention>\
+                    </Rule></ObjectLockConfiguration>";
+        this.curl("PUT", "?object-lock=").args(["--data-binary", rule]).succeed();
+        this
+    }
+
+    /// Variables with temporary keys that may do only what this IAM policy allows.
+    #[track_caller]
+    pub fn env_limited_to(&self, policy: &str) -> Vec<(&'static str, String)> {
+        let mut curl = command("curl");
+        curl.args(["--silent", "--show-error", "--fail-with-body", "--aws-sigv4", "aws:amz:us-east-1:sts"]);
+        curl.args(["--user", &format!("{}:{}", Self::ACCESS_KEY, Self::SECRET_KEY)]);
+        curl.args([
+            "--data",
+            "Action=AssumeRole&Version=2011-06-15",
+            "--data-urlencode",
+            &format!("Policy={policy}"),
+        ]);
+        let mut reply = curl.arg(format!("http://127.0.0.1:{}/", self.port)).succeed();
+        let names = [
+            ("AWS_ACCESS_KEY_ID", "AccessKeyId"),
+            ("AWS_SECRET_ACCESS_KEY", "SecretAccessKey"),
+            ("AWS_SESSION_TOKEN", "SessionToken"),
+        ];
+        let keys =
+            names.map(|(name, tag)| (name, cut_element(&mut reply, tag).expect("STS gives all three")));
+        self.env().into_iter().chain(keys).collect()
+    }
+
+    #[track_caller]
+    fn start_with(bucket_args: &[&str]) -> Self {
         let program = tools::minio().unwrap_or_else(|missing| panic!("{missing}"));
         tools::system_program("curl", "curl").unwrap_or_else(|missing| panic!("{missing}"));
         let (dir, port) = (scratch(), free_port());
@@ -33,7 +73,9 @@ impl Minio {
         let healthy = || exchange(port, &health).is_ok_and(|reply| reply.status() == Some(200));
         let server = super::start_server(&mut minio, dir.path(), healthy);
         // The health check passes a moment before the server takes requests.
-        crate::wait_until("MinIO creates a bucket", || curl(port, "PUT", "").outcome().status.success());
+        crate::wait_until("MinIO creates a bucket", || {
+            curl(port, "PUT", "").args(bucket_args).outcome().status.success()
+        });
         Self { port, _server: server, _dir: dir }
     }
 

@@ -1,18 +1,24 @@
 //! Object stores on loopback, with static credentials.
 
 mod azurite;
+mod gcs;
 mod http;
 mod listing;
 mod minio;
+mod mock;
 mod proxy;
+mod sshd;
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
 pub use azurite::Azurite;
+pub use gcs::Gcs;
 pub use minio::Minio;
+pub use mock::Mock;
 pub use proxy::{Fault, FaultyProxy, Request};
+pub use sshd::Sshd;
 
 use crate::process::Background;
 use crate::wait_until;

@@ -1,4 +1,4 @@
-//! An S3 or Azure endpoint that misbehaves on demand.
+//! An endpoint of a store that misbehaves on demand.
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::http::{Message, exchange};
-use super::{Azurite, Minio, azurite, listing, minio};
+use super::{Azurite, Gcs, Minio, azurite, listing, minio};
 
 /// What goes wrong with one request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,10 @@ pub enum Fault {
     WebPage(u16),
     /// Reports success for a write whose condition failed, as a store that ignores conditions does.
     IgnoreCondition,
+    /// Answers a batch as Azure does when the request inside it gets this status. Other requests pass.
+    InsideBatch(u16),
+    /// Answers as S3 does to a session token that has expired. The store sees nothing.
+    ExpiredToken,
     /// A page of a listing holds at most this many entries. Other requests pass.
     ShortList(usize),
 }
@@ -63,6 +67,12 @@ pub struct Request {
 }
 
 impl Request {
+    pub(super) fn of(message: &Message) -> Request {
+        let mut words = message.first_line.split(' ').map(str::to_owned);
+        let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        Request { method, target, headers: message.headers.clone(), body_len: message.body.len() }
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers
             .iter()
@@ -115,6 +125,11 @@ impl FaultyProxy {
 
     pub fn start_for_azure(store: &Azurite) -> Self {
         Self::before(store.port(), azurite::env)
+    }
+
+    /// [`Gcs::env`] reaches the store through it.
+    pub fn start_for_google(store: &Gcs) -> Self {
+        Self::before(store.port(), |_| Vec::new())
     }
 
     fn before(upstream: u16, env: Env) -> Self {
@@ -213,10 +228,7 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
             client.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
         }
         message.read_body(&mut input)?;
-        let mut words = message.first_line.split(' ').map(str::to_owned);
-        let (method, target) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-        let request =
-            Request { method, target, headers: message.headers.clone(), body_len: message.body.len() };
+        let request = Request::of(&message);
 
         let (fault, latency) = {
             let mut state = shared.lock();
@@ -225,6 +237,7 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
             }
             let fault = state.rule.as_mut().and_then(|rule| rule(&request)).filter(|fault| match fault {
                 Fault::ErrorDocument => request.completes_upload(),
+                Fault::InsideBatch(_) => request.target.contains("comp=batch"),
                 Fault::ShortList(_) => request.is_list(),
                 _ => true,
             });
@@ -237,6 +250,8 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
             Some(Fault::DropRequest) => return Ok(()),
             Some(Fault::Status(status)) => error_reply(status),
             Some(Fault::ErrorDocument | Fault::FalseSuccess) => error_reply(200),
+            Some(Fault::InsideBatch(status)) => batch_reply(status),
+            Some(Fault::ExpiredToken) => Message::error(400, "ExpiredToken"),
             Some(Fault::WebPage(status)) => {
                 Message::new(&format!("HTTP/1.1 {status} Gateway"), &[], b"<html><p>Sorry.</p></html>".into())
             }
@@ -261,6 +276,15 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
         }
         reply.write(&mut client)?;
     }
+}
+
+fn batch_reply(status: u16) -> Message {
+    let code = if status == 403 { "AuthorizationPermissionMismatch" } else { "ServerBusy" };
+    let body = format!(
+        "--reply\r\nContent-Type: application/http\r\nContent-ID: 0\r\n\r\n\
+         HTTP/1.1 {status} Refused\r\nx-ms-error-code: {code}\r\n\r\n\r\n--reply--"
+    );
+    Message::new("HTTP/1.1 202 Accepted", &[("Content-Type", "multipart/mixed; boundary=reply")], body.into())
 }
 
 fn error_reply(status: u16) -> Message {

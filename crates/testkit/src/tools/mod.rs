@@ -47,6 +47,13 @@ pub fn minio() -> Result<PathBuf, Missing> {
     slot.obtain(|| slot.program("bin/minio"), &[&|dir| conda(dir, "minio-server")])
 }
 
+/// OpenSSH's server. Debian's package would start one for the whole host, so it is not used.
+pub fn sshd() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("openssh", "install micromamba, or put OpenSSH's `sshd` on PATH");
+    system_program("ssh", "openssh-client")?;
+    slot.obtain(|| slot.program("bin/sshd"), &[&|dir| conda(dir, "openssh")])
+}
+
 /// Azurite's blob server, which runs on the `node` of PATH.
 pub fn azurite() -> Result<PathBuf, Missing> {
     let slot = Slot::new("azurite", "install Node.js and npm, or run `npm install --global azurite`");

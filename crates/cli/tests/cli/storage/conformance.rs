@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use pgreel_testkit::{Azurite, Fault, FaultyProxy, Miniature, Minio, Pgreel, Run, scratch};
+use pgreel_testkit::{Azurite, Fault, FaultyProxy, Gcs, Miniature, Minio, Pgreel, Run, scratch};
 
 use super::Bucket;
 use crate::support::binary;
 
-fn conforms(pgreel: &Pgreel) {
+pub(super) fn conforms(pgreel: &Pgreel) {
     let (miniature, dir) = (Miniature::get(), scratch());
     let (out, count) = (dir.path().join("out"), miniature.segments.len());
     let fetch = |name: &str| pgreel.command().args(["wal", "fetch", name]).arg(&out).outcome();
@@ -79,13 +79,13 @@ fn one_of_racing_writers_wins(pgreel: &Pgreel) {
 }
 
 /// Listings come in pages of two, and every seventh request meets a fault that a retry gets past.
-fn conforms_behind(proxy: &FaultyProxy, location: String) {
+fn conforms_behind(proxy: &FaultyProxy, pgreel: &Pgreel) {
     let (mut faults, mut seen) = (Fault::TRANSIENT.into_iter().cycle(), 0);
     proxy.inject(move |request| {
         seen += 1;
         if seen % 7 == 0 { faults.next() } else { request.is_list().then_some(Fault::ShortList(2)) }
     });
-    conforms(&binary().repo(location).envs(proxy.env()).env("PGREEL_RETRY_SECONDS", "8"));
+    conforms(&pgreel.envs(proxy.env()).env("PGREEL_RETRY_SECONDS", "8"));
     let is_later_page = |target: &str| target.contains("continuation-token=") || target.contains("marker=");
     assert!(proxy.history().iter().any(|(request, _)| is_later_page(&request.target)));
 }
@@ -99,7 +99,7 @@ fn a_directory_conforms() {
 #[test]
 fn minio_conforms_and_names_a_missing_bucket() {
     let (pgreel, minio) = (binary(), Minio::start());
-    conforms_behind(&FaultyProxy::start(&minio), minio.url("a b/~ü+%"));
+    conforms_behind(&FaultyProxy::start(&minio), &pgreel.repo(minio.url("a b/~ü+%")));
     let elsewhere = pgreel.envs(minio.env()).repo("s3://absent/repo");
     elsewhere.run(["init"]).code(1).stderr_has("s3://absent: the bucket does not exist");
     elsewhere
@@ -111,7 +111,7 @@ fn minio_conforms_and_names_a_missing_bucket() {
 #[test]
 fn azurite_conforms_with_each_kind_of_settings() {
     let (pgreel, azurite, dir) = (binary(), Azurite::start(), scratch());
-    conforms_behind(&FaultyProxy::start_for_azure(&azurite), azurite.url("repo"));
+    conforms_behind(&FaultyProxy::start_for_azure(&azurite), &pgreel.repo(azurite.url("repo")));
     pgreel
         .envs(azurite.env())
         .repo("az://absent")
@@ -134,6 +134,34 @@ fn azurite_conforms_with_each_kind_of_settings() {
     open(&from_file.env("AZURE_STORAGE_KEY", "d3Jvbmc="))
         .stderr_has("403")
         .stderr_has("check the credentials");
+}
+
+// The address comes from the account's file, since a set endpoint once hid that no request was taken for the store's.
+#[test]
+fn google_conforms_with_a_hyphen_in_the_buckets_name() {
+    let (pgreel, gcs) = (binary(), Gcs::start());
+    let proxy = FaultyProxy::start_for_google(&gcs);
+    let pgreel = pgreel.envs(gcs.env(proxy.port()));
+    conforms_behind(&proxy, &pgreel.repo(gcs.url("a b/~ü+%")));
+    proxy.heal();
+    pgreel.repo("gs://no_such.bucket/repo").run(["init"]).code(1).stderr_has("the bucket does not exist");
+}
+
+#[test]
+fn a_throttled_deletion_is_repeated_though_azure_answers_202() {
+    let (pgreel, azurite) = (binary(), Azurite::start());
+    let proxy = FaultyProxy::start_for_azure(&azurite);
+    let init = |prefix, seconds| {
+        pgreel.envs(proxy.env()).env("PGREEL_RETRY_SECONDS", seconds).repo(azurite.url(prefix)).run(["init"])
+    };
+    proxy.script(|request| request.method == "POST", &[Fault::InsideBatch(503); 5]);
+    init("first", "8").success();
+    assert_eq!(proxy.faults_injected(), 5);
+    proxy.inject(|_| Some(Fault::InsideBatch(503)));
+    init("second", "0.1").code(1).stderr_has("answered 503 ServerBusy").stderr_has("Try again later");
+    // Without the right to delete, only the probe stays behind.
+    proxy.inject(|_| Some(Fault::InsideBatch(403)));
+    init("second", "8").success();
 }
 
 #[test]

@@ -1,8 +1,11 @@
-//! Object stores, and what goes wrong with them. Every process here has static keys and a loopback endpoint.
+//! Object stores, and what goes wrong with them. Every endpoint here is on loopback, those of credentials too.
 
 mod conformance;
+mod copies;
 mod encryption;
+mod logins;
 mod outages;
+mod protection;
 mod settings;
 
 use pgreel_testkit::{Cluster, FaultyProxy, Minio, Pgreel, Postgres, TempDir, scratch};

@@ -17,19 +17,19 @@ require("tls").createServer({ key: read("server.key"), cert: read("server.crt") 
 }).listen(port, "127.0.0.1");"#;
 
 /// Runs a command that only looks, and fails in any case.
-fn look(pgreel: &Pgreel) -> Outcome {
+pub(super) fn look(pgreel: &Pgreel) -> Outcome {
     let outcome = pgreel.env("PGREEL_DEBUG", "1").run(["init"]).code(1);
     assert!(!outcome.stderr.contains(Minio::SECRET_KEY) && !outcome.stderr.contains("hush"), "{outcome}");
     outcome
 }
 
 #[track_caller]
-fn assert_reaches(pgreel: &Pgreel) {
+pub(super) fn assert_reaches(pgreel: &Pgreel) {
     look(pgreel).stderr_has("is a repository already");
 }
 
 /// The value of a header in the last request that had it.
-fn last_header(bucket: &Bucket, name: &str) -> String {
+pub(super) fn last_header(bucket: &Bucket, name: &str) -> String {
     bucket.proxy.history().iter().rev().find_map(|(request, _)| request.header(name)).unwrap().to_owned()
 }
 
@@ -59,7 +59,7 @@ fn variables_outrank_the_file_which_outranks_a_profile() {
     look(&home.env("AWS_PROFILE", "wrong"))
         .stderr_has("403 SignatureDoesNotMatch")
         .stderr_has("check the credentials");
-    look(&home.env("AWS_PROFILE", "role")).stderr_has("uses role_arn, which pgreel does not implement");
+    look(&home.env("AWS_PROFILE", "role")).stderr_has("does not say who takes the role");
     look(&home.envs(bucket.proxy.env()).env("AWS_PROFILE", "typo")).stderr_has("no AWS profile \"typo\"");
 
     let file = home.env("PGREEL_CONFIG", bucket.settings_file("region = 'in-file'\nprofile = 'wrong'"));

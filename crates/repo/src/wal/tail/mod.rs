@@ -69,10 +69,12 @@ impl Cluster {
         Ok(self.tails()?.into_iter().find(|tail| tail.segment == segment))
     }
 
-    /// Removes the pieces that were listed.
-    pub fn delete_tail(&self, tail: &ListedTail) -> Result<()> {
-        let delete = |piece: &ListedPiece| self.shared().store.delete(&piece.key);
-        parallel::map(&tail.pieces, self.repository().lookups(), delete).map(drop)
+    /// Removes the pieces that were listed. False if these credentials may not delete.
+    pub fn delete_tail(&self, tail: &ListedTail) -> Result<bool> {
+        let delete = |piece: &ListedPiece| self.shared().store.try_delete(&piece.key);
+        // A tail in a bucket has thousands of pieces, and one refusal is enough.
+        let Some((first, rest)) = tail.pieces.split_first() else { return Ok(true) };
+        Ok(delete(first)? && !parallel::map(rest, self.repository().lookups(), delete)?.contains(&false))
     }
 
     /// Whether the whole segment is archived. If so it is durable too, even if its writer has not yet seen to that.
