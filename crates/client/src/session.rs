@@ -1,6 +1,6 @@
 //! What SQL and replication sessions share: commands, result rows, notices and errors.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::str::FromStr;
 use std::time::Instant;
@@ -12,18 +12,22 @@ use crate::error::server_field;
 use crate::wire::{Fields, Wire, tag};
 use crate::{Error, Result};
 
+const MOST_WARNINGS: usize = 100_000;
+
 pub(crate) struct Session {
     pub wire: Wire,
     /// The limit on logging in. Commands have none.
     pub deadline: Option<Instant>,
     parameters: HashMap<String, String>,
+    /// The messages of the server's warnings during the current command.
+    pub warnings: BTreeSet<String>,
     /// Whether the server waits for a command.
     idle: bool,
 }
 
 impl Session {
     pub fn new(wire: Wire, deadline: Option<Instant>) -> Self {
-        Self { wire, deadline, parameters: HashMap::new(), idle: false }
+        Self { wire, deadline, parameters: HashMap::new(), warnings: BTreeSet::new(), idle: false }
     }
 
     /// A setting that the server reports by itself.
@@ -40,6 +44,7 @@ impl Session {
         }
         self.wire.send(encode)?;
         self.idle = false;
+        self.warnings.clear();
         Ok(())
     }
 
@@ -63,7 +68,7 @@ impl Session {
     pub fn next_buffered(&mut self) -> Result<Option<u8>> {
         loop {
             match self.wire.next_buffered()? {
-                Some(tag::NOTICE_RESPONSE) => log_notice(self.wire.body()),
+                Some(tag::NOTICE_RESPONSE) => self.take_notice(),
                 Some(tag::NOTIFICATION_RESPONSE) => {}
                 Some(tag::PARAMETER_STATUS) => {
                     let mut fields = Fields(self.wire.body());
@@ -77,6 +82,20 @@ impl Session {
                 }
                 other => return Ok(other),
             }
+        }
+    }
+
+    /// Logs the current NoticeResponse. A command's warnings are kept, and each is logged once.
+    fn take_notice(&mut self) {
+        let notice = Error::from_server(self.wire.body());
+        match server_field(self.wire.body(), b'V').as_deref() {
+            Some("WARNING") => {
+                if self.warnings.len() >= MOST_WARNINGS || self.warnings.insert(notice.message().to_owned()) {
+                    tracing::warn!("the server warns: {notice}");
+                }
+            }
+            Some("NOTICE" | "INFO") => tracing::info!("the server says: {notice}"),
+            _ => tracing::debug!("the server says: {notice}"),
         }
     }
 
@@ -138,15 +157,6 @@ impl Drop for Session {
         if self.idle {
             self.terminate();
         }
-    }
-}
-
-fn log_notice(body: &[u8]) {
-    let notice = Error::from_server(body);
-    match server_field(body, b'V').as_deref() {
-        Some("WARNING") => tracing::warn!("the server warns: {notice}"),
-        Some("NOTICE" | "INFO") => tracing::info!("the server says: {notice}"),
-        _ => tracing::debug!("the server says: {notice}"),
     }
 }
 

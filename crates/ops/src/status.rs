@@ -38,6 +38,9 @@ pub struct ClusterStatus {
     /// Of the newest backup that can be restored.
     pub last_backup_time: Option<Timestamp>,
     pub last_backup_age_seconds: Option<u64>,
+    /// All that the newest backup holds was written or read back since then.
+    pub oldest_check_time: Option<Timestamp>,
+    pub oldest_check_age_seconds: Option<u64>,
     pub last_wal_time: Option<Timestamp>,
     pub last_wal_age_seconds: Option<u64>,
     /// The end of the latest window of any timeline.
@@ -111,6 +114,7 @@ fn of_cluster(cluster: &Cluster, current: bool, now: Timestamp) -> Result<Cluste
     let archived = archived.chain(inventory.tails.iter().map(|tail| tail.modified));
     let last_wal_time = archived.chain(timelines.iter().filter_map(|line| line.unfinished_time)).max();
     let age = |time: Timestamp| now.duration_since(time).as_secs().max(0) as u64;
+    let oldest_check_time = notes::oldest_check(cluster)?;
     let rivals = history.rivals()?;
     let has_corrupt_pages = backups.last().is_some_and(|backup| backup.info.corrupt_pages > 0);
     let faultless =
@@ -127,6 +131,8 @@ fn of_cluster(cluster: &Cluster, current: bool, now: Timestamp) -> Result<Cluste
             && history.verification.as_ref().is_none_or(|last| last.success),
         last_backup_time,
         last_backup_age_seconds: last_backup_time.map(age),
+        oldest_check_time,
+        oldest_check_age_seconds: oldest_check_time.map(age),
         last_wal_time,
         last_wal_age_seconds: last_wal_time.map(age),
         last_recoverable_time: timelines.iter().flat_map(|line| &line.windows).map(|it| it.end_time).max(),

@@ -1,21 +1,25 @@
 //! The files and pages of a backup. Whatever reads them goes through a [`Snapshot`], which checks each page against
-//! its hash.
+//! its hash. An [`Audit`] finds what damage costs which backups, and [`read_back`] keeps new ones from inheriting it.
 
+mod audit;
 pub mod catalog;
+mod read_back;
 mod reader;
+mod start_files;
+mod used_packs;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use pgreel_base::{Error, Result};
+use pgreel_base::Result;
 use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, Manifest, Node};
 
+pub use audit::{Audit, Findings};
+pub use read_back::{ReadBack, note_all_checked, read_back, read_back_draft};
 pub use reader::{PageBytes, PageReader};
-
-/// No label or control file is nearly this long.
-const SMALL_FILE: u64 = 1 << 20;
+pub use start_files::check_start_files;
 
 /// A backup whose manifest, label and control file have been read.
 pub struct Snapshot {
@@ -30,17 +34,7 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn open(cluster: &Cluster, id: &BackupId) -> Result<Snapshot> {
         let (manifest, pages) = (cluster.manifest(id)?, PageReader::new(cluster)?);
-        let unusable = |path: &str, problem: &dyn std::fmt::Display| {
-            Error::damaged(cluster.manifest_key(id), format!("its {path} is unusable: {problem}"))
-        };
-        let read = |path: &str| match manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
-            Some(Node::File { size: size @ ..SMALL_FILE, map }) => pages.file(map, *size),
-            _ => Err(unusable(path, &"it is absent or too long")),
-        };
-        let control = ControlFile::parse(&read(ControlFile::PATH)?)
-            .map_err(|error| unusable(ControlFile::PATH, &error))?;
-        let label_file = read(BackupLabel::PATH)?;
-        let label = BackupLabel::parse(&label_file).map_err(|error| unusable(BackupLabel::PATH, &error))?;
+        let (control, label, label_file) = start_files::read(&pages, &manifest)?;
         Ok(Snapshot { manifest, pages, control, label, label_file })
     }
 

@@ -43,7 +43,9 @@ pub fn set_up() -> Result<Coverage> {
     let newest = coverage.present.last().context("there is no PostgreSQL to test with")?;
 
     let suites = coverage.present.iter().map(|postgres| tools::regression_suite(postgres.major()));
-    let others = suites.chain([tools::minio(), tools::azurite(), tools::system_program("curl", "curl")]);
+    let programs = [("curl", "curl"), ("faketime", "faketime")];
+    let programs = programs.map(|(program, package)| tools::system_program(program, package));
+    let others = suites.chain([tools::minio(), tools::azurite()]).chain(programs);
     for missing in others.filter_map(Result::err).chain(Postgres::find(oldest_minor(newest.major())).err()) {
         ensure!(!in_ci(), missing);
         eprintln!("warning: {missing}\n  The tests that need it will fail.");

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::{RoundMode, TimestampRound, Unit};
-use pgreel_ops::backup::{Options, Source, backup};
+use pgreel_ops::backup::{Contents, Options, Source, backup};
 use pgreel_repo::backup::BackupInfo;
 
 use crate::input;
@@ -21,15 +21,22 @@ pub struct Args {
     /// Take in a plain pg_basebackup whose WAL has been pushed
     #[arg(long, value_name = "DIR", conflicts_with = "pgdata")]
     adopt: Option<PathBuf>,
+    /// Do nothing if the server is a standby, so that every node can run the same timer
+    #[arg(long, conflicts_with = "adopt")]
+    if_primary: bool,
+    /// Leave out this file or folder of the data directory; may hold * and ?, and be repeated
+    #[arg(long, value_name = "PATH")]
+    exclude: Vec<String>,
     /// Read at most this much per second
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     max_rate: Option<u64>,
-    /// Give up when the backup's WAL is awaited and nothing is archived for this long
+    /// Give up when WAL is due and nothing is archived for this long
     #[arg(long, default_value = "2m", value_parser = input::duration, value_name = "DURATION")]
     wal_timeout: Duration,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
+    crate::signals::exit_on_signal()?;
     let source = match (args.adopt, args.pgdata) {
         (Some(directory), _) => Source::Adopt(directory),
         (None, Some(directory)) => Source::Direct(settings.server()?, directory),
@@ -37,19 +44,29 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     };
     let options = Options {
         full: args.full,
+        if_primary: args.if_primary,
+        contents: Contents::excluding(&args.exclude)?,
         max_rate: args.max_rate,
         wal_timeout: args.wal_timeout,
         cluster: settings.cluster_id()?,
     };
-    let info = backup(&settings.repository()?, &source, options, &Progress::new())?;
-    output::report(settings.json(), &info, describe)
+    let (repository, progress) = (settings.repository()?, Progress::new());
+    let taken = backup(&repository, &source, &options, &progress);
+    match taken.inspect_err(|_| pgreel_ops::expire::reclaim(&repository, &progress))? {
+        Some(info) => output::report(settings.json(), &info, describe),
+        None => output::report(settings.json(), &serde_json::json!({ "skipped": true }), |_| {
+            "This server is a standby, so no backup was taken.".into()
+        }),
+    }
 }
 
 pub fn describe(info: &BackupInfo) -> String {
     let kind = format!("{:?}", info.kind).to_lowercase();
     let corrupt = match info.corrupt_pages {
         0 => String::new(),
-        count => format!("\n{} had a wrong checksum on the server.", output::counted(count, "page")),
+        count => {
+            format!("\n{} had a wrong checksum or header on the server.", output::counted(count, "page"))
+        }
     };
     format!(
         "Backup {} ({kind}): {} in {} files, stored in {}.\nIt can be restored to any point from {:.0} ({} on timeline {}).{corrupt}",

@@ -1,6 +1,8 @@
 //! The `pgreel` binary against real servers.
 
 mod archiver;
+mod backup_checks;
+mod backup_hosts;
 mod backups;
 mod branches;
 mod crafted;

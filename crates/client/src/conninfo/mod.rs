@@ -100,6 +100,12 @@ impl ConnInfo {
         self.options.set("fallback_application_name", name)
     }
 
+    /// Adds to `options`, the server's command line for the session. What comes last wins.
+    pub fn add_server_options(&mut self, options: &str) -> Result<()> {
+        let all = format!("{} {options}", self.option("options").unwrap_or_default());
+        self.options.set("options", all.trim_start())
+    }
+
     /// The role to log in as.
     pub fn user(&self) -> &str {
         &self.user

@@ -97,6 +97,11 @@ impl<'a> BaseBackup<'a> {
         &self.tablespaces
     }
 
+    /// What the server has warned of so far, such as files that it skips.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        self.session.warnings.iter().map(String::as_str)
+    }
+
     /// Moves to the next archive, skipping what is left of the current one.
     pub fn next_archive(&mut self) -> Result<Option<Archive<'_, 'a>>> {
         loop {

@@ -1,96 +1,110 @@
 //! A backup of a running server whose files are read straight from its data directory.
 
+use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use pgreel_base::refused;
-use pgreel_client::{ConnInfo, Connection};
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use pgreel_base::{if_there, refused};
+use pgreel_client::{ConnInfo, Connection, Position};
 use pgreel_datadir::{BackupLabel, ControlFile};
-use pgreel_repo::Identity;
-use pgreel_repo::backup::BackupInfo;
-use pgreel_wal::{FileName, Lsn, Timeline};
-
-use super::Run;
-use super::tree::Tree;
-use crate::datadir;
 use pgreel_history::BackupEnd;
+use pgreel_repo::backup::BackupInfo;
+use pgreel_wal::{FileName, Major, Timeline};
 
-pub(super) fn backup<'a>(
-    server: &ConnInfo,
-    directory: &Path,
-    begin: impl FnOnce(Identity) -> Result<Run<'a>>,
-) -> Result<BackupInfo> {
-    let control = || {
-        datadir::read_control(directory)?
-            .with_context(|| format!("{} is not a data directory", directory.display()))
-    };
+use super::clock::ServerTime;
+use super::intake::Intake;
+use super::run::{Ending, Job, Run, version_number};
+use super::tree::Tree;
+use super::{archiving, idle_primary};
+use crate::datadir;
+
+pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<Option<BackupInfo>> {
     let mut session = Connection::connect(server)?;
-    session.batch(
-        "set statement_timeout = 0; set idle_session_timeout = 0; set client_min_messages = warning",
-    )?;
-    let before = control()?;
+    lift_time_limits(&mut session)?;
+    let is_standby = session.parameter("in_hot_standby") == Some("on");
+    if is_standby && job.options.if_primary {
+        return Ok(None);
+    }
+    let before = read_control(directory)?;
     ensure_same_server(&mut session, directory)?;
-    let run = begin(datadir::identity_of(&before))?;
+    let server_version = session.parameter("server_version").and_then(version_number);
 
-    if session.parameter("in_hot_standby") != Some("on")
-        && crate::session::setting(&mut session, "archive_mode")? == "off"
-    {
-        let flushed = session.query_value("select pg_current_wal_flush_lsn()", &[])?;
-        run.ensure_streamed(
-            flushed.unwrap_or_default().parse()?,
-            Timeline(before.checkpoint().timeline.get()),
-        )?;
-    }
-    let start =
-        session.query_value("select pg_backup_start($1, fast => true)", &[&format!("pgreel {}", run.id)])?;
-    let start: Lsn = start.unwrap_or_default().parse()?;
+    let run = &job.begin(datadir::identity_of(&before))?;
+    let sql =
+        if is_standby { "select pg_last_wal_replay_lsn()" } else { "select pg_current_wal_flush_lsn()" };
+    let lsn = session.query_value(sql, &[])?.unwrap_or_default().parse()?;
+    let flushed = Position { lsn, timeline: Timeline(before.checkpoint().timeline.get()) };
+    let setting = |name: &str| crate::session::setting(&mut session, name);
+    let watch = archiving::check(run, is_standby, flushed, setting)?;
 
-    let tree = Tree::scan(directory, before.layout())?;
-    let ((label, end), taken) =
-        run.take(tree.bytes(), before.checksums_enabled().then_some(start), |intake| {
-            tree.read_into(intake)?;
-            // Last, because on a standby it says how far replay must go to make up for all that was read before.
-            let control = control()?;
-            intake.file(ControlFile::PATH.as_bytes(), control.to_bytes().as_slice())?;
+    let ((label, end, time), taken) = run.take(before.checksums_enabled(), watch, |intake| {
+        let start = session.query_value("select pg_backup_start('pgreel', fast => true)", &[])?;
+        intake.starts_at(start.unwrap_or_default().parse()?);
+        let mut tree = Tree::scan(directory, before.layout(), &run.options.contents)?;
+        tree.drop_unlogged();
+        tree.read_into(intake, |path| tree.open(path)?.map_or(Ok(()), |file| intake.file(path, file)))?;
+        stop(run, &mut session, directory, intake)
+    })?;
+    archiving::store_histories(run, end.lsn, end.timeline, |timeline| {
+        Ok(if_there(fs_err::read(directory.join(format!("pg_wal/{}", FileName::History(timeline)))))?)
+    })?;
+    let end = BackupEnd::Reported(end.lsn, end.timeline);
+    run.finish(Ending { label, end, time: Some(time), server_version }, taken).map(Some)
+}
 
-            let stopped =
-                session.query("select lsn, labelfile from pg_backup_stop(wait_for_archive => false)", &[])?;
-            let Some([Some(end), Some(text)]) = stopped.first().map(Vec::as_slice) else {
-                anyhow::bail!("pg_backup_stop returned no label");
-            };
-            intake.file(BackupLabel::PATH.as_bytes(), text.as_bytes())?;
-            let label = BackupLabel::parse(text.as_bytes())?;
-            let end = match label.from_standby {
-                true => (control.min_recovery_point(), control.min_recovery_timeline()),
-                false => (end.parse()?, label.timeline),
-            };
-            Ok((label, end))
+/// They are meant for applications, and a backup's session waits for a checkpoint and then idles for hours.
+fn lift_time_limits(session: &mut Connection) -> Result<()> {
+    let newer = if session.major() >= Major::V17 { "set transaction_timeout = 0;" } else { "" };
+    session.batch(&format!(
+        "{newer} set statement_timeout = 0; set lock_timeout = 0; set idle_session_timeout = 0; \
+         set idle_in_transaction_session_timeout = 0; set client_min_messages = warning"
+    ))?;
+    Ok(())
+}
+
+fn read_control(directory: &Path) -> Result<ControlFile> {
+    Ok(datadir::read_control(directory)?
+        .ok_or_else(|| refused!("{} is not a data directory", directory.display()))?)
+}
+
+/// Ends the backup on the server, and takes in the label and the control file.
+fn stop(
+    run: &Run,
+    session: &mut Connection,
+    directory: &Path,
+    intake: &Intake,
+) -> Result<(BackupLabel, Position, ServerTime)> {
+    // Last, because on a standby it says how far replay must go to make up for all that was read before.
+    let mut control = read_control(directory)?;
+    let sql = "select lsn, labelfile, (extract(epoch from clock_timestamp()) * 1000000)::bigint \
+               from pg_backup_stop(wait_for_archive => false)";
+    let stopped = session.query(sql, &[])?;
+    let Some([Some(end), Some(text), Some(now)]) = stopped.first().map(Vec::as_slice) else {
+        bail!("pg_backup_stop returned no label");
+    };
+    let time = ServerTime::now_is(Timestamp::from_microsecond(now.parse()?)?);
+    let label = BackupLabel::parse(text.as_bytes())?;
+    let mut end = Position { lsn: end.parse()?, timeline: label.timeline };
+    if label.from_standby {
+        end = Position { lsn: control.min_recovery_point(), timeline: control.min_recovery_timeline() };
+        idle_primary::move_end_back(run, &mut control, &mut end, |segment, len| {
+            let mut wal = vec![0; len];
+            fs_err::File::open(directory.join(format!("pg_wal/{}", run.cluster.name_of(segment))))?
+                .read_exact(&mut wal)?;
+            Ok(wal)
         })?;
-
-    let history = |timeline| {
-        pgreel_base::if_there(std::fs::read(
-            directory.join(format!("pg_wal/{}", FileName::History(timeline))),
-        ))
-    };
-    let push = |timeline| {
-        anyhow::Ok(
-            history(timeline)?.map_or(Ok(()), |content| run.cluster.store_history(timeline, &content))?,
-        )
-    };
-    if end.1 > Timeline(1) {
-        run.await_wal(end.0, end.1)?;
-        push(end.1)?;
-        pgreel_history::unarchived_ancestors(&run.cluster, end.1)?.into_iter().try_for_each(push)?;
     }
-    run.finish(&label, BackupEnd::Reported(end.0, end.1), taken)
+    intake.file(ControlFile::PATH.as_bytes(), control.to_bytes().as_slice())?;
+    intake.file(BackupLabel::PATH.as_bytes(), text.as_bytes())?;
+    Ok((label, end, time))
 }
 
 /// A standby or an old copy on the same host has the same system identifier, and its files would not fit the WAL.
 fn ensure_same_server(session: &mut Connection, directory: &Path) -> Result<()> {
     let sql = "select system_identifier, floor(extract(epoch from pg_postmaster_start_time()))::bigint, \
                current_setting('port'), checkpoint_lsn from pg_control_system(), pg_control_checkpoint()";
-    let lock_file =
-        pgreel_base::if_there(std::fs::read(directory.join("postmaster.pid")))?.unwrap_or_default();
+    let lock_file = if_there(fs_err::read(directory.join("postmaster.pid")))?.unwrap_or_default();
     let lock_file = String::from_utf8_lossy(&lock_file);
     let lines: Vec<&str> = lock_file.lines().map(str::trim).collect();
     let mut same = false;

@@ -3,33 +3,38 @@
 
 use std::io::Read;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use pgreel_base::{aligned, lock};
 use pgreel_datadir::{Layout, RelationPath, page};
-use pgreel_repo::backup::{Entry, Node, PAGE_SIZE, PackWriter, Page};
+use pgreel_repo::backup::{BackupId, Entry, Node, PAGE_SIZE, PackWriter, Page, PageHash};
 use pgreel_wal::Lsn;
 
-use super::Run;
-use super::baseline::Known;
+use super::Contents;
+use super::archiving::Watch;
+use super::baseline::{Baseline, Known};
+use super::run::Run;
 
 const PIECE_SIZE: usize = 2 << 20;
 /// A cluster with more bad pages than this has a problem that no list would help with.
 const MOST_SUSPECTS: usize = 100_000;
 
-/// A page with a wrong checksum, which may only have been read while it was being written.
+/// A page with a wrong checksum or header, which may only have been read while it was being written.
 pub(super) struct Suspect {
     pub path: String,
     pub relation: RelationPath,
     pub block: u32,
+    pub lsn: Lsn,
 }
 
 /// Everything that was read. All of it is durable.
 #[derive(Default)]
 pub(super) struct Taken {
+    /// The backup with which it shares pages.
+    pub parent: Option<BackupId>,
     pub entries: Vec<Entry>,
     pub files: u64,
     pub bytes: u64,
@@ -60,12 +65,15 @@ struct Piece {
 
 struct Shared<'a> {
     run: &'a Run<'a>,
-    checksums_before: Option<Lsn>,
+    baseline: &'a Baseline,
+    has_checksums: bool,
+    watch: Option<Mutex<Watch>>,
     taken: Mutex<Taken>,
     spare: Mutex<Vec<Vec<u8>>>,
     failed: AtomicBool,
     bytes_read: AtomicU64,
-    begun: Instant,
+    /// When the first byte was read.
+    begun: OnceLock<Instant>,
     next_draft: Mutex<Instant>,
 }
 
@@ -77,17 +85,21 @@ pub(super) struct Intake<'a> {
 
 pub(super) fn run<T>(
     run: &Run,
-    checksums_before: Option<Lsn>,
+    baseline: &Baseline,
+    has_checksums: bool,
+    watch: Option<Watch>,
     read: impl FnOnce(&Intake) -> Result<T>,
 ) -> Result<(T, Taken)> {
     let shared = Shared {
         run,
-        checksums_before,
-        taken: Mutex::default(),
+        baseline,
+        has_checksums,
+        watch: watch.map(Mutex::new),
+        taken: Mutex::new(Taken { parent: baseline.parent().cloned(), ..Taken::default() }),
         spare: Mutex::default(),
         failed: AtomicBool::new(false),
         bytes_read: AtomicU64::new(0),
-        begun: Instant::now(),
+        begun: OnceLock::new(),
         next_draft: Mutex::new(Instant::now() + Duration::from_secs(1)),
     };
     let workers = run.cluster.repository().transfers();
@@ -113,6 +125,20 @@ impl Intake<'_> {
         self.shared.run.cluster.repository().jobs()
     }
 
+    pub(super) fn contents(&self) -> &Contents {
+        &self.shared.run.options.contents
+    }
+
+    /// Says where the backup's WAL starts, which lets `expire` go on with what this backup does not need.
+    pub(super) fn starts_at(&self, start: Lsn) {
+        self.shared.run.lease.narrow(self.shared.baseline.hold(start));
+    }
+
+    /// Says about how much is to come.
+    pub(super) fn expect(&self, bytes: u64) {
+        self.shared.run.progress.begin("backing up", bytes);
+    }
+
     /// Notes a directory or a tablespace.
     pub(super) fn node(&self, path: &[u8], node: Node) {
         lock(&self.shared.taken).entries.push(Entry { path: path.to_vec(), node });
@@ -121,13 +147,13 @@ impl Intake<'_> {
     /// Takes in a file, as long as `content` turns out to be.
     pub(super) fn file(&self, path: &[u8], mut content: impl Read) -> Result<()> {
         let shared = self.shared;
-        let (relation, known) = (shared.relation(path), shared.run.baseline.known(path)?);
+        let (relation, known) = (shared.relation(path), shared.baseline.known(path)?);
         let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
         for first_page in (0..).step_by(PIECE_SIZE / PAGE_SIZE) {
             let mut bytes = lock(&shared.spare).pop().unwrap_or_default();
             let len = fill(&mut content, aligned(&mut bytes, PIECE_SIZE))
                 .with_context(|| format!("cannot read {}", String::from_utf8_lossy(path)))?;
-            shared.pace(len as u64);
+            shared.pace(len as u64)?;
             let piece = Piece { file: file.clone(), first_page, bytes, len };
             if shared.failed.load(Relaxed) || self.pieces.send(piece).is_err() {
                 bail!("storing the backup failed");
@@ -164,12 +190,19 @@ impl Shared<'_> {
         RelationPath::parse(path, Layout { major: self.run.cluster.identity().major, catalog_version })
     }
 
-    fn pace(&self, bytes: u64) {
+    /// Keeps to the rate, and fails if archiving stands still.
+    fn pace(&self, bytes: u64) -> Result<()> {
         let total = self.bytes_read.fetch_add(bytes, Relaxed) + bytes;
-        if let Some(rate) = self.run.options.max_rate {
-            std::thread::sleep(
-                Duration::from_secs_f64(total as f64 / rate as f64).saturating_sub(self.begun.elapsed()),
-            );
+        let rate = self.run.options.max_rate;
+        let due = rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(total as f64 / rate as f64));
+        loop {
+            if let Some(watch) = &self.watch {
+                lock(watch).look(&self.run.cluster)?;
+            }
+            match due.saturating_sub(self.begun.get_or_init(Instant::now).elapsed()) {
+                Duration::ZERO => return Ok(()),
+                ahead => std::thread::sleep(ahead.min(Duration::from_secs(1))),
+            }
         }
     }
 
@@ -195,28 +228,30 @@ impl Shared<'_> {
     }
 
     fn page(&self, packs: &mut PackWriter, file: &OpenFile, number: usize, content: &[u8]) -> Result<Page> {
-        if let (Some(start), Some(relation), Ok(content)) =
-            (self.checksums_before, file.relation, content.try_into())
-        {
-            let block = relation.first_block().wrapping_add(number as u32);
-            // A page that changed during the backup may be torn, and replay overwrites it.
-            if !page::verify(content, block) && page::header(content).lsn() < start {
-                let suspects = &mut lock(&self.taken).suspects;
-                if suspects.len() < MOST_SUSPECTS {
-                    suspects.push(Suspect {
-                        path: String::from_utf8_lossy(&file.path).into_owned(),
-                        relation,
-                        block,
-                    });
-                }
-            }
-        }
         let hash = self.run.cluster.hash_page(content);
+        self.check_page(file, number, content, &hash);
         let address = match file.known.find(number, &hash) {
             Some(address) => address,
             None => packs.add(content, file.relation.is_some())?,
         };
         Ok(Page { hash, address })
+    }
+
+    /// Takes note of a relation's page that the server would not accept.
+    fn check_page(&self, file: &OpenFile, number: usize, content: &[u8], hash: &PageHash) {
+        let (Some(relation), Ok(content)) = (file.relation, content.try_into()) else { return };
+        let block = relation.first_block().wrapping_add(number as u32);
+        let is_sound = match self.has_checksums {
+            true => page::verify(content, block),
+            false => page::verify_header(content) && !file.known.was_corrupt(number, block, hash),
+        };
+        if !is_sound {
+            let suspects = &mut lock(&self.taken).suspects;
+            if suspects.len() < MOST_SUSPECTS {
+                let path = String::from_utf8_lossy(&file.path).into_owned();
+                suspects.push(Suspect { path, relation, block, lsn: page::header(content).lsn() });
+            }
+        }
     }
 
     /// Whoever lets go of a file last enters it in the list.

@@ -1,41 +1,134 @@
 //! A backup that the server sends over a replication connection.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
 use pgreel_base::refused;
-use pgreel_client::{ConnInfo, Replication};
-use pgreel_datadir::BackupLabel;
+use pgreel_client::{BaseBackup, ConnInfo, Event, Position, Replication};
+use pgreel_datadir::{BackupLabel, ControlFile};
+use pgreel_history::BackupEnd;
 use pgreel_repo::backup::{BackupInfo, Node};
 use pgreel_repo::{Identity, SystemId};
-use pgreel_wal::{Major, Timeline};
+use pgreel_wal::{Major, Segment};
 
+use super::clock::ServerTime;
 use super::intake::Intake;
-use super::{Run, tree};
-use pgreel_history::BackupEnd;
+use super::run::{Ending, Job, Run, version_number};
+use super::{archiving, contents, idle_primary, links};
+use crate::datadir;
 
 /// The longest target that a tar header holds.
 const LONGEST_LINK: usize = 99;
+/// Of a label or a control file.
+const LARGEST_START_FILE: u64 = 1 << 20;
+const DIRECT_HINT: &str = "`pgreel backup --pgdata DIR` on the server's host reads the files directly";
+const INSUFFICIENT_PRIVILEGE: &str = "42501";
+const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
 
-pub(super) fn backup<'a>(
-    server: &ConnInfo,
-    begin: impl FnOnce(Identity) -> Result<Run<'a>>,
-) -> Result<BackupInfo> {
-    let mut session = Replication::connect(server)?;
-    let system = session.identify_system()?;
-    let system_id = SystemId(system.system_id);
-    let run = begin(Identity { system_id, major: session.major(), segment_size: session.segment_size()? })?;
-    // On a standby, the primary's setting is what counts.
-    if !session.is_standby() && session.show("archive_mode")? == "off" {
-        run.ensure_streamed(system.flushed, system.timeline)?;
+/// The two files that are understood before they are stored.
+#[derive(Default)]
+struct StartFiles {
+    /// With the time at which the server wrote it.
+    label: Option<(BackupLabel, ServerTime)>,
+    control: Option<Vec<u8>>,
+}
+
+pub(super) fn backup(job: &Job, server: &ConnInfo) -> Result<Option<BackupInfo>> {
+    // The session idles while packs are read back. Only its warnings tell which files the server skips.
+    let mut server = server.clone();
+    server.add_server_options("-c idle_session_timeout=0 -c client_min_messages=warning")?;
+    let mut session = Replication::connect(&server)?;
+    let is_standby = session.is_standby();
+    if is_standby && job.options.if_primary {
+        return Ok(None);
     }
-    let checksums = session.show("data_checksums")? == "on";
+    let system = session.identify_system()?;
+    let identity = Identity {
+        system_id: SystemId(system.system_id),
+        major: session.major(),
+        segment_size: session.segment_size()?,
+    };
+    let server_version = version_number(&session.show("server_version")?);
+    let has_checksums = session.show("data_checksums")? == "on";
 
-    let mut backup = session.base_backup(&format!("pgreel {}", run.id))?;
+    let run = &job.begin(identity)?;
+    let flushed = Position { lsn: system.flushed, timeline: system.timeline };
+    let watch = archiving::check(run, is_standby, flushed, |name| Ok(session.show(name)?))?;
+    let ((label, end, time), taken) =
+        run.take(has_checksums, watch, |intake| receive(run, &server, &mut session, intake).map_err(advise))?;
+    archiving::store_histories(run, end.lsn, end.timeline, |timeline| {
+        match session.timeline_history(timeline) {
+            Err(error) if timeline != end.timeline && error.sqlstate().is_some() => Ok(None),
+            content => Ok(Some(content?)),
+        }
+    })?;
+    drop(session);
+    let end = BackupEnd::Reported(end.lsn, end.timeline);
+    run.finish(Ending { label, end, time: Some(time), server_version }, taken).map(Some)
+}
 
+fn receive(
+    run: &Run,
+    server: &ConnInfo,
+    session: &mut Replication,
+    intake: &Intake,
+) -> Result<(BackupLabel, Position, ServerTime)> {
+    let mut backup = session.base_backup("pgreel")?;
+    intake.starts_at(backup.start_position().lsn);
+    ensure_tablespaces_can_be_sent(&backup, run.cluster.identity().major)?;
+    // The server has been through all files once, to add up their sizes.
+    skipped_files(&backup, intake)?;
+    intake.expect(backup.tablespaces().iter().map(|tablespace| tablespace.size).sum());
+
+    let mut start_files = StartFiles::default();
+    while let Some(archive) = backup.next_archive()? {
+        let tablespace = archive.tablespace();
+        let prefix = tablespace.oid.map_or(String::new(), |oid| format!("pg_tblspc/{oid}"));
+        match &tablespace.location {
+            Some(location) if location.is_absolute() => {
+                let location = location.as_os_str().as_bytes().to_vec();
+                intake.node(prefix.as_bytes(), Node::Tablespace { location });
+            }
+            Some(_) => intake.node(prefix.as_bytes(), Node::Directory),
+            None => {}
+        }
+        unpack(archive, prefix.as_bytes(), intake, &mut start_files)?;
+    }
+    let skipped = skipped_files(&backup, intake)?;
+    let mut end = backup.finish()?;
+
+    let (label, written) = start_files.label.context("the server sent no backup_label")?;
+    let time = written.now_from_whole_second();
+    let control = start_files.control.context("the server sent no pg_control")?;
+    let mut control = ControlFile::parse(&control).map_err(|error| {
+        refused!("the server sent a control file that could not be restored: {error}")
+            .with_hint("run the backup again: a server can send this file while it is rewriting it.")
+    })?;
+    if !skipped.is_empty() {
+        match local_data_directory(session, &control) {
+            Some(root) => skipped.iter().try_for_each(|path| links::take(intake, &root, path.as_bytes()))?,
+            None => tracing::warn!(
+                "the backup lacks {}, since the server sends no links; {DIRECT_HINT}, and keeps linked settings",
+                skipped.join(", ")
+            ),
+        }
+    }
+    if label.from_standby {
+        idle_primary::move_end_back(run, &mut control, &mut end, |segment, len| {
+            read_wal(run, server, segment, len)
+        })?;
+    }
+    intake.file(ControlFile::PATH.as_bytes(), control.to_bytes().as_slice())?;
+    Ok((label, end, time))
+}
+
+fn ensure_tablespaces_can_be_sent(backup: &BaseBackup, major: Major) -> Result<()> {
     let mut locations = backup.tablespaces().iter().filter_map(|tablespace| tablespace.location.as_ref());
-    if run.cluster.identity().major == Major::V15
+    if major == Major::V15
         && let Some(long) = locations.find(|location| location.as_os_str().len() > LONGEST_LINK)
     {
         bail!(
@@ -43,76 +136,107 @@ pub(super) fn backup<'a>(
                 "PostgreSQL 15 cannot send the tablespace {}, whose path has over {LONGEST_LINK} bytes",
                 long.display()
             )
-            .with_hint("`pgreel backup --pgdata DIR` reads the files directly.")
+            .with_hint(format!("{DIRECT_HINT}."))
         );
     }
-    let (start, bytes) =
-        (backup.start_position(), backup.tablespaces().iter().map(|tablespace| tablespace.size).sum());
-    let (label, taken) = run.take(bytes, checksums.then_some(start.lsn), |intake| {
-        let mut label = None;
-        while let Some(archive) = backup.next_archive()? {
-            let tablespace = archive.tablespace();
-            let prefix = tablespace.oid.map_or(String::new(), |oid| format!("pg_tblspc/{oid}"));
-            match &tablespace.location {
-                Some(location) if location.is_absolute() => {
-                    intake.node(
-                        prefix.as_bytes(),
-                        Node::Tablespace { location: location.as_os_str().as_bytes().to_vec() },
-                    );
-                }
-                Some(_) => intake.node(prefix.as_bytes(), Node::Directory),
-                None => {}
-            }
-            label = unpack(archive, prefix.as_bytes(), intake)?.or(label);
-        }
-        label.context("the server sent no backup_label")
-    })?;
-    let end = backup.finish()?;
-
-    // Archiving may have begun after a promotion, and recovery cannot do without these.
-    let history = |session: &mut Replication, timeline| {
-        anyhow::Ok(run.cluster.store_history(timeline, &session.timeline_history(timeline)?)?)
-    };
-    if end.timeline > Timeline(1) {
-        run.await_wal(end.lsn, end.timeline)?;
-        history(&mut session, end.timeline)?;
-        for ancestor in pgreel_history::unarchived_ancestors(&run.cluster, end.timeline)? {
-            if let Err(error) = history(&mut session, ancestor) {
-                tracing::debug!("no history of timeline {ancestor}: {error}");
-            }
-        }
-    }
-    drop(session);
-    run.finish(&label, BackupEnd::Reported(end.lsn, end.timeline), taken)
+    Ok(())
 }
 
-/// Takes in the members of a tar archive, and returns the backup's label if it is one of them.
-fn unpack(archive: impl Read, prefix: &[u8], intake: &Intake) -> Result<Option<BackupLabel>> {
-    let mut label = None;
+/// Takes in the members of a tar archive.
+fn unpack(archive: impl Read, prefix: &[u8], intake: &Intake, start_files: &mut StartFiles) -> Result<()> {
     for member in tar::Archive::new(archive).entries()? {
         let mut member = member?;
         let name = member.path_bytes().into_owned();
         let parts = [prefix].into_iter().chain(name.split(|&byte| byte == b'/'));
         let path = parts.filter(|part| !matches!(*part, b"" | b".")).collect::<Vec<_>>().join(&b'/');
         match member.header().entry_type() {
-            _ if tree::is_left_out(&path)
-                && path != BackupLabel::PATH.as_bytes()
-                && path != b"global/pg_control" => {}
+            tar::EntryType::Regular if path == BackupLabel::PATH.as_bytes() => {
+                // The server makes this member up, and dates it by its clock.
+                let written = Timestamp::from_second(member.header().mtime()?.try_into()?)?;
+                let content = read_start_file(&mut member)?;
+                start_files.label = Some((BackupLabel::parse(&content)?, ServerTime::now_is(written)));
+                intake.file(&path, content.as_slice())?;
+            }
+            tar::EntryType::Regular if path == ControlFile::PATH.as_bytes() => {
+                start_files.control = Some(read_start_file(&mut member)?);
+            }
+            kind if intake.contents().leaves_out(&path, kind.is_dir()) => {}
             // The tablespace has an archive of its own, or is so new that the WAL creates it.
             tar::EntryType::Symlink if path.starts_with(b"pg_tblspc/") => {}
             tar::EntryType::Directory => intake.node(&path, Node::Directory),
-            tar::EntryType::Regular if path == BackupLabel::PATH.as_bytes() => {
-                let mut content = Vec::new();
-                member.by_ref().take(1 << 20).read_to_end(&mut content)?;
-                label = Some(BackupLabel::parse(&content)?);
-                intake.file(&path, content.as_slice())?;
-            }
             tar::EntryType::Regular => intake.file(&path, member)?,
-            other => bail!(
-                "the server sent {} as a {other:?}, which a backup cannot hold",
-                String::from_utf8_lossy(&path)
-            ),
+            other => {
+                bail!("the server sent {} as a {other:?}, which a backup cannot hold", path.escape_ascii())
+            }
         }
     }
-    Ok(label)
+    Ok(())
+}
+
+fn read_start_file(member: impl Read) -> io::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    member.take(LARGEST_START_FILE).read_to_end(&mut content)?;
+    Ok(content)
+}
+
+/// The links and other special files that the server has passed over so far. Fails if one of them is data.
+fn skipped_files(backup: &BaseBackup, intake: &Intake) -> Result<Vec<String>> {
+    let mut skipped = Vec::new();
+    // The protocol has no field for the path. In every language, the warning has it between some kind of quotes.
+    let quoted = backup.warnings().flat_map(|warning| warning.split(['"', '«', '»', '“', '”', '„']));
+    for path in quoted.map(str::trim).filter(|part| part.starts_with("./") || part.starts_with('/')) {
+        let (is_in_tablespace, path) = (path.starts_with('/'), path.trim_start_matches("./"));
+        if !is_in_tablespace
+            && (intake.contents().leaves_out(path.as_bytes(), false) || contents::is_emptied(path.as_bytes()))
+        {
+            continue;
+        }
+        if is_in_tablespace || contents::is_data(path.as_bytes()) {
+            bail!(
+                refused!("{path} is a link, which the server does not follow, so the backup would lack data")
+                    .with_hint(format!("{DIRECT_HINT}, and follows it."))
+            );
+        }
+        skipped.push(path.to_owned());
+    }
+    Ok(skipped)
+}
+
+/// The server's data directory, if this process can read that very one.
+fn local_data_directory(session: &mut Replication, sent: &ControlFile) -> Option<PathBuf> {
+    let directory = PathBuf::from(session.show("data_directory").ok()?);
+    (datadir::read_control(&directory).ok()?? == *sent).then_some(directory)
+}
+
+/// The first `len` bytes of one of the server's segments.
+fn read_wal(run: &Run, server: &ConnInfo, segment: Segment, len: usize) -> Result<Vec<u8>> {
+    let mut session = Replication::connect(server)?;
+    let start = run.cluster.segment_size().start_of(segment.number);
+    let mut stream = session.start_replication(None, start, segment.timeline)?;
+    let mut wal = Vec::new();
+    while wal.len() < len {
+        match stream.next(Duration::from_secs(5))? {
+            Event::Wal { data, .. } => wal.extend_from_slice(data),
+            Event::Keepalive { .. } => {}
+            _ => bail!("the server stopped sending"),
+        }
+    }
+    wal.truncate(len);
+    Ok(wal)
+}
+
+/// The server gives up at a file that it may not read or whose name is too long, however little that file matters.
+fn advise(error: anyhow::Error) -> anyhow::Error {
+    let of_server = error.chain().find_map(|cause| {
+        let inner = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+        inner.and_then(|inner| inner.downcast_ref()).or(cause.downcast_ref::<pgreel_client::Error>())
+    });
+    match of_server {
+        Some(cause) if matches!(cause.sqlstate(), Some(INSUFFICIENT_PRIVILEGE | PROGRAM_LIMIT_EXCEEDED)) => {
+            refused!("the server cannot send its files: {}", cause.message())
+                .with_hint(format!("{DIRECT_HINT}. It passes over lost+found, and whatever --exclude names."))
+                .into()
+        }
+        _ => error,
+    }
 }

@@ -1,162 +1,136 @@
-//! The files of a data directory that belong in a backup.
+//! Finding and reading the files of a data directory on this host.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use pgreel_base::parallel;
+use anyhow::Result;
+use pgreel_base::{Error, if_there, parallel, refused};
 use pgreel_datadir::{Layout, RelationPath};
 use pgreel_repo::backup::Node;
 use pgreel_wal::{Fork, RelFile};
 
+use super::contents::{self, Contents};
 use super::intake::Intake;
-use pgreel_base::if_there;
-
-/// Folders whose content a server makes anew, or must not inherit.
-const EMPTIED: [&str; 8] = [
-    "pg_wal",
-    "pg_dynshmem",
-    "pg_notify",
-    "pg_replslot",
-    "pg_serial",
-    "pg_snapshots",
-    "pg_stat_tmp",
-    "pg_subtrans",
-];
-/// Files that describe one run of a server or another backup, and the two that each source adds itself.
-const SKIPPED: [&str; 10] = [
-    "postmaster.pid",
-    "postmaster.opts",
-    "postgresql.auto.conf.tmp",
-    "current_logfiles.tmp",
-    "backup_manifest",
-    "tablespace_map",
-    "standby.signal",
-    "recovery.signal",
-    "backup_label",
-    "global/pg_control",
-];
-
-pub(super) fn is_left_out(path: &[u8]) -> bool {
-    let parts = || path.split(|&byte| byte == b'/');
-    let top = parts().next().unwrap_or_default();
-    let in_database = matches!(top, b"base" | b"global" | b"pg_tblspc");
-    let is_temporary = |part: &[u8]| {
-        part.starts_with(b"pgsql_tmp")
-            || part.starts_with(b"pg_internal.init")
-            || matches!(part, [b't', b'0'..=b'9', ..])
-    };
-    SKIPPED.iter().any(|name| name.as_bytes() == path)
-        || (top.len() < path.len() && EMPTIED.iter().any(|name| name.as_bytes() == top))
-        || (in_database && parts().any(is_temporary))
-}
+use super::links;
 
 pub(super) struct Tree {
     root: PathBuf,
+    layout: Layout,
     folders: Vec<(Vec<u8>, Node)>,
-    /// Largest first, so that no reader is left with a long one at the end.
-    files: Vec<(Vec<u8>, u64)>,
+    /// With their sizes. Largest first, so that no reader is left with a long one at the end.
+    pub files: Vec<(Vec<u8>, u64)>,
+    /// Those that do not lead to the cluster's data.
+    links: Vec<Vec<u8>>,
 }
 
 impl Tree {
     /// Files may come and go meanwhile: replay makes up for that.
-    pub(super) fn scan(root: &Path, layout: Layout) -> Result<Tree> {
-        let mut tree = Tree { root: root.to_owned(), folders: Vec::new(), files: Vec::new() };
+    pub(super) fn scan(root: &Path, layout: Layout, contents: &Contents) -> Result<Tree> {
+        let mut tree =
+            Tree { root: root.to_owned(), layout, folders: Vec::new(), files: Vec::new(), links: Vec::new() };
         let mut pending = vec![Vec::new()];
         while let Some(folder) = pending.pop() {
-            let listed = tree.scan_folder(&folder, layout, &mut pending);
-            listed.with_context(|| format!("cannot list {}", tree.locate(&folder).display()))?;
+            let listing =
+                fs::read_dir(tree.locate(&folder)).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+            let entries = if_there(listing).map_err(|error| tree.cannot_read(&folder, &error))?;
+            for entry in entries.unwrap_or_default() {
+                let name = entry.file_name();
+                // Clusters of other versions may share a tablespace's directory.
+                if is_tablespace(&folder) && name != *layout.version_directory() {
+                    continue;
+                }
+                let path = if folder.is_empty() {
+                    name.as_bytes().to_vec()
+                } else {
+                    [&folder, name.as_bytes()].join(&b'/')
+                };
+                if tree.add(&path, &entry, contents).map_err(|error| tree.cannot_read(&path, &error))? {
+                    pending.push(path);
+                }
+            }
         }
-        let relation = |path: &[u8]| RelationPath::parse(str::from_utf8(path).ok()?, layout);
-        let unlogged: HashSet<RelFile> = tree
-            .files
-            .iter()
-            .filter_map(|(path, _)| relation(path))
-            .filter(|file| file.fork == Fork::Init)
-            .map(|file| file.rel)
-            .collect();
-        tree.files.retain(|(path, _)| {
-            relation(path).is_none_or(|file| file.fork == Fork::Init || !unlogged.contains(&file.rel))
-        });
         tree.files.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
         Ok(tree)
     }
 
-    fn scan_folder(&mut self, folder: &[u8], layout: Layout, pending: &mut Vec<Vec<u8>>) -> Result<()> {
-        let is_tablespace = folder.strip_prefix(b"pg_tblspc/").is_some_and(|rest| !rest.contains(&b'/'));
-        for entry in if_there(fs::read_dir(self.locate(folder)))?.into_iter().flatten() {
-            let entry = entry?;
-            let name = entry.file_name();
-            let path = if folder.is_empty() {
-                name.as_bytes().to_vec()
-            } else {
-                [folder, name.as_bytes()].join(&b'/')
-            };
-            // Clusters of other versions may share a tablespace's directory.
-            if is_left_out(&path)
-                || name == "lost+found"
-                || (is_tablespace && name != *layout.version_directory())
-            {
-                continue;
+    /// Says whether this is a folder to look into.
+    fn add(&mut self, path: &[u8], entry: &DirEntry, contents: &Contents) -> io::Result<bool> {
+        let Some(mut found) = if_there(entry.metadata())? else { return Ok(false) };
+        if contents.leaves_out(path, found.is_dir()) {
+            return Ok(false);
+        }
+        if contents::is_emptied(path) && !found.is_file() {
+            self.folders.push((path.to_vec(), Node::Directory));
+            return Ok(false);
+        }
+        let mut folder = Node::Directory;
+        if found.is_symlink() {
+            if !contents::is_data(path) {
+                self.links.push(path.to_vec());
+                return Ok(false);
             }
-            let Some(metadata) = if_there(entry.metadata())? else { continue };
-            if metadata.is_file() {
-                self.files.push((path, metadata.len()));
-            } else if EMPTIED.iter().any(|name| name.as_bytes() == path) {
-                self.folders.push((path, Node::Directory));
-            } else if metadata.is_dir() {
-                self.folders.push((path.clone(), Node::Directory));
-                pending.push(path);
-            } else if metadata.is_symlink() && folder == b"pg_tblspc" {
-                let target = fs::canonicalize(entry.path())
-                    .with_context(|| format!("the tablespace {} is not there", entry.path().display()))?;
+            found = fs::metadata(entry.path())?;
+            if is_tablespace(path) {
                 let link = fs::read_link(entry.path())?;
-                let location = if link.is_absolute() { link } else { target };
-                self.folders.push((
-                    path.clone(),
-                    Node::Tablespace { location: location.as_os_str().as_bytes().to_vec() },
-                ));
-                pending.push(path);
-            } else {
-                let holds_data = entry.path().is_dir()
-                    && (folder == b"base"
-                        || matches!(name.as_bytes(), b"base" | b"global" | [b'p', b'g', b'_', ..]));
-                anyhow::ensure!(
-                    !holds_data,
-                    "{} is a link, which only pg_wal and tablespaces may be",
-                    entry.path().display()
-                );
-                tracing::warn!(
-                    "{} is neither a file nor a directory, and is left out",
-                    entry.path().display()
-                );
+                let location = if link.is_absolute() { link } else { fs::canonicalize(entry.path())? };
+                folder = Node::Tablespace { location: location.as_os_str().as_bytes().to_vec() };
             }
         }
-        Ok(())
+        if found.is_dir() {
+            self.folders.push((path.to_vec(), folder));
+        } else if found.is_file() {
+            self.files.push((path.to_vec(), found.len()));
+        }
+        Ok(found.is_dir())
+    }
+
+    /// Recovery empties unlogged relations, so only their init forks matter.
+    pub(super) fn drop_unlogged(&mut self) {
+        let layout = self.layout;
+        let relation = |path: &[u8]| RelationPath::parse(str::from_utf8(path).ok()?, layout);
+        let relations = self.files.iter().filter_map(|(path, _)| relation(path));
+        let unlogged: HashSet<RelFile> =
+            relations.filter(|file| file.fork == Fork::Init).map(|file| file.rel).collect();
+        self.files.retain(|(path, _)| {
+            relation(path).is_none_or(|file| file.fork == Fork::Init || !unlogged.contains(&file.rel))
+        });
     }
 
     fn locate(&self, path: &[u8]) -> PathBuf {
         self.root.join(OsStr::from_bytes(path))
     }
 
-    pub(super) fn bytes(&self) -> u64 {
-        self.files.iter().map(|(_, size)| size).sum()
-    }
-
-    pub(super) fn read_into(&self, intake: &Intake) -> Result<()> {
+    /// Hands everything to `intake`, and the files by way of `take`.
+    pub(super) fn read_into(&self, intake: &Intake, take: impl Fn(&[u8]) -> Result<()> + Sync) -> Result<()> {
+        intake.expect(self.files.iter().map(|(_, size)| size).sum());
         for (path, node) in &self.folders {
             intake.node(path, node.clone());
         }
-        parallel::map(&self.files, intake.jobs(), |(path, _)| self.read_file(intake, path)).map(drop)
+        self.links.iter().try_for_each(|path| links::take(intake, &self.root, path))?;
+        parallel::map(&self.files, intake.jobs(), |(path, _)| take(path)).map(drop)
     }
 
-    pub(super) fn read_file(&self, intake: &Intake, path: &[u8]) -> Result<()> {
-        let located = self.locate(path);
-        let file =
-            if_there(File::open(&located)).with_context(|| format!("cannot read {}", located.display()))?;
-        file.map_or(Ok(()), |file| intake.file(path, file))
+    /// `None` if the file has gone.
+    pub(super) fn open(&self, path: &[u8]) -> Result<Option<File>> {
+        Ok(if_there(File::open(self.locate(path))).map_err(|error| self.cannot_read(path, &error))?)
     }
+
+    fn cannot_read(&self, path: &[u8], error: &io::Error) -> Error {
+        let hint = match error.kind() {
+            io::ErrorKind::NotFound => "this link leads nowhere. Is its disk mounted?",
+            _ if path.is_empty() || contents::is_data(path) => {
+                "run pgreel as the server's user, who must be able to read it."
+            }
+            _ => "make it readable for this user, or leave it out with --exclude.",
+        };
+        refused!("cannot read {}: {error}", self.locate(path).display()).with_hint(hint)
+    }
+}
+
+fn is_tablespace(path: &[u8]) -> bool {
+    path.strip_prefix(b"pg_tblspc/").is_some_and(contents::is_number)
 }

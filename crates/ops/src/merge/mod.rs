@@ -9,7 +9,7 @@ mod pages;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use pgreel_base::{Progress, parallel, refused};
+use pgreel_base::Progress;
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::{AtGap, BackupEnd, BackupWal, Checkpoint, ClusterHistory, Goal, Plan};
 use pgreel_redo::{Handover, RedoError, Storage};
@@ -51,8 +51,8 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     if let Some(reason) = survey.why_early() {
         tracing::warn!("the merge stops early: {reason}");
     }
+    pgreel_snapshot::read_back(cluster, &cluster.manifest(&parent.id)?, progress)?.ensure_sound()?;
     let base = Snapshot::open(cluster, &parent.id)?;
-    check_packs(cluster, &base)?;
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
         let overlay = Overlay::new(cluster, &base, memory / 2);
@@ -103,33 +103,13 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
         bytes: sizes().sum(),
         stored_bytes,
         corrupt_pages: parent.corrupt_pages,
+        corrupt_blocks: parent.corrupt_blocks.clone(),
+        server_version: parent.server_version.clone(),
     };
     let manifest = Manifest { info, entries };
     lease.confirm()?;
     cluster.publish(&manifest)?;
     Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
-}
-
-/// Most pages are handed on unread, so a pack that is lost would go unnoticed.
-fn check_packs(cluster: &Cluster, base: &Snapshot) -> Result<()> {
-    let damaged = notes::damaged_packs(cluster)?;
-    parallel::map(&base.manifest.entries, cluster.repository().lookups(), |entry| {
-        let Node::File { size, map } = &entry.node else { return Ok(()) };
-        for run in cluster.load_map(map, *size)?.chunk_by(|a, b| a.address.pack == b.address.pack) {
-            let pack = run[0].address.pack;
-            anyhow::ensure!(
-                base.pages.packs.get(pack).is_some()
-                    && (damaged.is_empty() || !damaged.contains(&pack.to_string())),
-                refused!(
-                    "backup {} needs pack {pack}, which is missing or was found damaged",
-                    base.manifest.info.id
-                )
-                .with_hint("`pgreel backup` takes a sound one.")
-            );
-        }
-        Ok(())
-    })?;
-    Ok(())
 }
 
 /// With these two, PostgreSQL takes the files for a backup of a standby that is consistent after the checkpoint.

@@ -213,11 +213,9 @@ impl Faults {
         }
     }
 
-    /// Returns the object's key.
-    fn add(&self, loss: &Error) -> String {
+    fn add(&self, loss: &Error) {
         let (key, problem) = loss.lost_object().unwrap_or(("", loss.message()));
         lock(&self.0).entry(key.to_owned()).or_insert_with(|| problem.to_owned());
-        key.to_owned()
     }
 
     fn take(&self) -> Vec<Fault> {

@@ -22,7 +22,7 @@ const MAX_PATH_LEN: usize = 1024;
 /// The manifest of the last backup that did not finish, which the next one takes up.
 const DRAFT: &str = "draft";
 
-/// When the backup was begun, and four random digits, as in `20260314T093000Z-5f1c`.
+/// When the backup was begun by the server's clock, and four random digits, as in `20260314T093000Z-5f1c`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct BackupId(String);
@@ -104,8 +104,21 @@ pub struct BackupInfo {
     pub bytes: u64,
     /// What this backup added to the repository, without its manifest.
     pub stored_bytes: u64,
-    /// Pages that failed their checksum on the server, and were stored as they were.
+    /// Pages that had a wrong checksum or header on the server, and were stored as they were.
     pub corrupt_pages: u64,
+    /// The first few of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub corrupt_blocks: Vec<CorruptBlock>,
+    /// Such as "18.7". A synthetic backup has its parent's, and an adopted one has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server_version: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CorruptBlock {
+    pub path: String,
+    /// Counted from the start of the fork, not of the file.
+    pub block: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,6 +208,11 @@ impl Cluster {
     /// The ids of all backups, whether they can be read or not.
     pub fn backup_ids(&self) -> Result<Vec<BackupId>> {
         Ok(self.list("backups")?.iter().filter_map(|object| object.name.parse().ok()).collect())
+    }
+
+    /// When a manifest was last written, by the store's clock.
+    pub fn last_manifest_time(&self) -> Result<Option<Timestamp>> {
+        Ok(self.list("backups")?.iter().map(|object| object.modified).max())
     }
 
     /// The space that all backups take together.

@@ -10,7 +10,7 @@ mod pack;
 mod pack_reader;
 mod repack;
 
-pub use manifest::{BackupId, BackupInfo, BackupKind, Entry, Manifest, Node};
+pub use manifest::{BackupId, BackupInfo, BackupKind, CorruptBlock, Entry, Manifest, Node};
 pub use map::{Address, FileMap, MapId, Page, PageHash};
 pub use pack::{PackId, PackWriter};
 pub use pack_reader::{ListedPack, Packs};

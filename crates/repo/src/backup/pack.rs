@@ -21,6 +21,21 @@ pub(super) const MAX_SLOTS: u32 = 1 << 13;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PackId(pub(super) [u8; 8]);
 
+impl PackId {
+    /// Packs are spread evenly over the groups, and read back a group at a time.
+    pub fn group(self) -> u8 {
+        self.0[0]
+    }
+}
+
+impl std::str::FromStr for PackId {
+    type Err = hex::FromHexError;
+
+    fn from_str(text: &str) -> Result<PackId, Self::Err> {
+        hex::FromHex::from_hex(text).map(PackId)
+    }
+}
+
 impl fmt::Display for PackId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&hex::encode(self.0))

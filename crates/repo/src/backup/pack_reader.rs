@@ -30,7 +30,7 @@ impl Cluster {
     pub fn list_packs(&self) -> Result<Vec<ListedPack>> {
         let parse = |object: pgreel_store::Listed| {
             let (id, generation) = object.name.split_once('-')?;
-            let id = PackId(hex::FromHex::from_hex(id).ok()?);
+            let id = id.parse().ok()?;
             Some(ListedPack {
                 id,
                 generation: generation.parse().ok()?,

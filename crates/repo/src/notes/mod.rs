@@ -1,6 +1,7 @@
 //! What jobs leave in the repository for each other: small facts beside the data. Unlike data, they can be replaced.
 
 mod access;
+mod pack_checks;
 mod wal_hold;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +12,7 @@ use pgreel_wal::{Lsn, Segment, Timeline};
 use serde::{Deserialize, Serialize};
 
 pub use access::Note;
+pub use pack_checks::{PackChecks, oldest_check};
 pub use wal_hold::WalHold;
 
 use crate::Cluster;
@@ -57,6 +59,12 @@ impl Note for Refutation {
 pub struct BrokenBackup {
     pub time: Timestamp,
     pub problem: String,
+}
+
+impl BrokenBackup {
+    pub fn new(time: Timestamp, damage: &str) -> BrokenBackup {
+        BrokenBackup { time, problem: format!("it was found damaged: {damage}") }
+    }
 }
 
 impl Note for BrokenBackup {
@@ -112,7 +120,7 @@ impl Note for Verification {
     const FOLDER: &str = "verifications";
 }
 
-/// `verify` could not read back the pack that this is named after, so no new backup may share its pages.
+/// The pack that this is named after could not be read back, so no new backup may share its pages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DamagedPack {
     pub time: Timestamp,

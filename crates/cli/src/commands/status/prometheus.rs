@@ -27,6 +27,11 @@ const GAUGES: &[Gauge] = &[
     ("last_backup_corrupt_pages", "Pages of the newest backup that failed their checksum.", |it| {
         it.backups.last().map(|backup| backup.info.corrupt_pages as f64)
     }),
+    (
+        "oldest_check_age_seconds",
+        "The time in which all of the newest backup was read back or written.",
+        |it| it.oldest_check_age_seconds.map(|seconds| seconds as f64),
+    ),
     ("last_wal_timestamp_seconds", "When WAL was last stored.", |it| it.last_wal_time.map(unix)),
     ("last_wal_age_seconds", "The time since WAL was last stored, or +Inf.", |it| {
         age(it.last_wal_age_seconds)

@@ -47,6 +47,7 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
         format!("  last backup  {}", when(cluster.last_backup_time)),
         format!("  last WAL     {}", when(cluster.last_wal_time)),
     ];
+    lines.extend(cluster.oldest_check_time.map(|time| format!("  oldest check {}", when(Some(time)))));
     lines.extend(cluster.last_drill.iter().map(|drill| {
         let compared = if drill.compared { ", compared with PostgreSQL's replay" } else { "" };
         let (verdict, when) = (verdict(drill.success), when(Some(drill.time)));
