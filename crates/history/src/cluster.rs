@@ -30,6 +30,8 @@ pub struct ClusterHistory {
     pub minimal_wal: BTreeMap<Segment, Lsn>,
     /// The backups that failed a check of their files.
     pub failed: BTreeMap<BackupId, BackupProblem>,
+    /// The WAL that native replay must not be used on.
+    pub divergences: Vec<notes::Divergence>,
     pub verification: Option<Verification>,
 }
 
@@ -69,6 +71,7 @@ impl ClusterHistory {
             without_history,
             damage,
             minimal_wal: minimal_wal.into_iter().map(|(segment, note)| (segment, note.lsn)).collect(),
+            divergences: notes::Divergence::read_all(cluster)?,
             verification,
         };
         history.correct_backup_times()?;

@@ -26,8 +26,10 @@ mod clusters;
 mod datadir;
 mod failure;
 mod replay;
+mod scratch;
 mod session;
 mod text;
+mod wal_settings;
 
 pub use clusters::choose_cluster;
 pub use failure::describe;

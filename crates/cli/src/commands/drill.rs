@@ -1,11 +1,11 @@
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use pgreel_ops::drill::{Request, drill};
 use pgreel_repo::backup::BackupId;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use pgreel_wal::Timeline;
 
 use super::Memory;
 use crate::output::{self, Progress};
@@ -13,9 +13,15 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also replay with PostgreSQL alone and compare the pages, which confirms a synthetic backup
+    /// Also replay with PostgreSQL alone and compare the results, which confirms a synthetic backup
     #[arg(long)]
     compare: bool,
+    /// Compare at so many checkpoints, and at the end. Each costs two restores
+    #[arg(long, value_name = "N", default_value = "3", requires = "compare")]
+    checkpoints: NonZeroU16,
+    /// Follow this timeline [default: the latest]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    timeline: Option<u32>,
     /// Start from this backup [default: the newest]
     #[arg(long, value_name = "ID")]
     backup: Option<BackupId>,
@@ -42,23 +48,18 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let sql = args.sql_file.map(read).transpose()?.or(args.sql);
     let (cluster, server) = (settings.cluster()?, settings.server()?);
     let request = Request {
-        compare: args.compare,
+        compare: args.compare.then_some(args.checkpoints.get().into()),
+        timeline: args.timeline.map(Timeline),
         backup: args.backup,
         scratch: args.scratch,
         bindir: args.bindir,
         sql,
         database: server.dbname().unwrap_or("postgres").to_owned(),
-        user: server.user().to_owned(),
         memory: args.memory.memory,
         program: settings.program(cluster.repository())?,
     };
-    // The first signal ends the drill at its next step, with the server stopped and the copy removed. A second one kills it.
-    let cancelled = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, cancelled.clone())?;
-        signal_hook::flag::register(signal, cancelled.clone())?;
-    }
-    let report = drill(&cluster, &request, &Progress::new(), &cancelled)?;
+    let cancelled = crate::signals::cancel_on_signal()?;
+    let report = drill(&cluster, &request, Arc::new(Progress::new()), &cancelled)?;
     output::report(settings.json(), &report, |report| {
         let mut text = format!(
             "The drill passed: backup {} recovered to {} in {:.1} s, and pg_amcheck found no fault.\n",
@@ -68,10 +69,12 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             text += "The SQL check passed.\n";
         }
         if let Some(comparison) = &report.comparison {
-            text += &format!(
-                "At {}, all {} pages agree with PostgreSQL's own replay from backup {}.\n",
-                comparison.lsn, comparison.pages, comparison.against
-            );
+            for point in &comparison.points {
+                text += &format!(
+                    "At {}, all {} pages agree with PostgreSQL's own replay from backup {}.\n",
+                    point.lsn, point.pages, comparison.against
+                );
+            }
             text += if comparison.confirmed { "The synthetic backup is now confirmed." } else { "" };
         }
         text

@@ -60,7 +60,7 @@ enum Command {
     /// Undo `pin`
     Unpin(expire::UnpinArgs),
     /// Roll the newest backup forward into a new one, inside the repository
-    Merge(Memory),
+    Merge(merge::Args),
     /// Restore to a scratch directory, start it, check it and report
     Drill(drill::Args),
     /// Stream WAL into the repository, as a standby does
@@ -142,7 +142,7 @@ impl Cli {
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
             Command::Status(args) => status::run(settings, &args)?,
-            Command::Merge(memory) => merge::run(settings, &memory)?,
+            Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,
             Command::Receive(args) => receive::run(settings, args)?,
             Command::Verify => return verify::run(settings),

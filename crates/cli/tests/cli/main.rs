@@ -6,6 +6,7 @@ mod backup_hosts;
 mod backups;
 mod branches;
 mod crafted;
+mod drills;
 mod events;
 mod faults;
 mod fetching;

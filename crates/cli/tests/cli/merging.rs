@@ -2,34 +2,9 @@
 
 use std::fs;
 
-use pgreel_testkit::{Cluster, Postgres, file_names, majors, newest};
-use serde_json::Value;
+use pgreel_testkit::{majors, newest};
 
-use crate::support::{Repo, mark, marks};
-
-impl Repo {
-    fn drill(&self, postgres: &Postgres, args: &[&str]) -> pgreel_testkit::Outcome {
-        fs::create_dir_all(self.path("drills")).unwrap();
-        let place = [
-            "drill",
-            "--json",
-            "--scratch",
-            &self.path("drills"),
-            "--bindir",
-            postgres.bindir().to_str().unwrap(),
-        ];
-        let outcome = self.pgreel.run([&place, args].concat());
-        assert_eq!(file_names(self.path("drills").as_ref()), [""; 0], "a drill cleans up");
-        outcome
-    }
-
-    /// Merges up to a checkpoint that is made now, and returns the new backup.
-    fn merge(&self, server: &Cluster, args: &[&str]) -> Value {
-        server.sql("checkpoint");
-        server.archive_now();
-        self.pgreel.json([&["merge"], args].concat())["backup"].clone()
-    }
-}
+use crate::support::Repo;
 
 #[test]
 fn rounds_of_load_merge_and_expire_keep_every_backup_right() {
@@ -107,44 +82,4 @@ fn a_merge_across_a_promotion_is_confirmed_on_every_major() {
             .json();
         assert_eq!(report["comparison"]["confirmed"], true);
     }
-}
-
-#[test]
-fn a_drill_fails_on_an_altered_page_or_a_failed_check() {
-    use pgreel_repo::backup::{BackupId, Node, PAGE_SIZE};
-
-    let (repo, postgres) = (Repo::new(), newest());
-    let server = repo.archiving(&postgres).checksums(false).start();
-    mark(&server, 1);
-    repo.backup(&server, &[]);
-    mark(&server, 0x1234_5678);
-    let id: BackupId = repo.merge(&server, &[])["id"].as_str().unwrap().parse().unwrap();
-    repo.drill(&postgres, &["--sql", "select count(*) = 3 from mark"]).code(1).stderr_has("it gave false");
-    assert!(repo.pgreel.json(["status"]).to_string().contains(r#""success":false"#));
-
-    // The synthetic backup is written anew with one value changed, as a fault in native replay would leave it.
-    let (location, store) = (repo.path("repo").parse().unwrap(), Default::default());
-    let options =
-        pgreel_repo::Options { location, store, credential: None, compression: Default::default(), jobs: 1 };
-    let cluster = pgreel_repo::Repository::open(&options).unwrap().clusters().unwrap().remove(0);
-    let (mut manifest, path) =
-        (cluster.manifest(&id).unwrap(), server.sql("select pg_relation_filepath('mark')"));
-    let entry = manifest.entries.iter_mut().find(|entry| entry.path == path.as_bytes()).unwrap();
-    let Node::File { map, .. } = &mut entry.node else { panic!("{path} is a file") };
-    let mut page = pgreel_snapshot::PageReader::new(&cluster).unwrap().file(map, PAGE_SIZE as u64).unwrap();
-    let value = page.windows(4).position(|window| window == 0x1234_5678u32.to_le_bytes()).unwrap();
-    page[value..][..4].copy_from_slice(&2u32.to_le_bytes());
-    let mut packs = cluster.pack_writer();
-    let page = pgreel_repo::backup::Page {
-        hash: cluster.hash_page(&page),
-        address: packs.add(&page, true).unwrap(),
-    };
-    packs.finish().unwrap();
-    *map = cluster.store_map(&[page], None).unwrap().0;
-    fs::remove_file(repo.object(id.as_str())).unwrap();
-    cluster.publish(&manifest).unwrap();
-
-    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
-    repo.drill(&postgres, &["--compare"]).code(1).stderr_has(&format!("{path}: page 0 differs"));
-    assert_eq!(marks(&repo.recover(&postgres, &["--replay", "postgres"])), "1,305419896");
 }

@@ -68,7 +68,22 @@ impl Plan {
             // PostgreSQL compares bytes, and the WAL may have the name in another encoding.
             plan.stop_at(Target::Lsn(stop.lsn), false)?;
         }
+        plan.avoid_divergences(history);
         Ok(plan)
+    }
+
+    /// Has native replay hand over before WAL that it was shown to get wrong.
+    fn avoid_divergences(&mut self, history: &ClusterHistory) {
+        for divergence in &history.divergences {
+            let lsn = divergence.agreed_to;
+            if self.backup.start_lsn < divergence.found_at
+                && self.wal.history.timeline_at(lsn) == divergence.timeline
+                && self.survey.unsupported.as_ref().is_none_or(|(first, _)| lsn < *first)
+            {
+                let reason = "`pgreel drill --compare` found records that native replay gets wrong";
+                self.survey.unsupported = Some((lsn, reason.into()));
+            }
+        }
     }
 
     /// The number of the last segment that recovery reads.

@@ -44,6 +44,8 @@ pub struct Survey {
     pub unsupported: Option<(Lsn, String)>,
     /// The highest value that each of the five `max_*` settings takes.
     pub limits: [u32; 5],
+    /// The records that change settings, in order.
+    pub parameter_changes: Vec<Range<Lsn>>,
     /// Where each tablespace is created, and its path on the server that did so.
     pub tablespaces: Vec<(Lsn, PathBuf)>,
     /// Whether one is created inside the data directory.
@@ -115,6 +117,7 @@ impl Survey {
                 self.checkpoints.push(Checkpoint { redo, lsn: event.lsn, end: event.end });
             }
             WalEventKind::Parameters { limits, .. } => {
+                self.parameter_changes.push(event.lsn..event.end);
                 self.limits = std::array::from_fn(|index| self.limits[index].max(limits[index]))
             }
             WalEventKind::TablespaceCreated { path, .. } if path.is_empty() => {

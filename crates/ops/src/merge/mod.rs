@@ -14,13 +14,13 @@ use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::{AtGap, BackupEnd, BackupWal, Checkpoint, ClusterHistory, Goal, Plan};
 use pgreel_redo::{Handover, RedoError, Storage};
 use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest, Node};
-use pgreel_repo::{Cluster, Work, notes};
-use pgreel_wal::Lsn;
+use pgreel_repo::{Cluster, Hold, Work};
+use pgreel_snapshot::Snapshot;
+use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
 use crate::replay::replay;
 use overlay::Overlay;
-use pgreel_snapshot::Snapshot;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -31,21 +31,26 @@ pub struct Report {
 }
 
 /// `memory` is shared between replay and the pages that wait to be stored.
-pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<Report> {
-    let (begun, id) = (Instant::now(), BackupId::new(jiff::Timestamp::now()));
+pub fn merge(
+    cluster: &Cluster,
+    timeline: Option<Timeline>,
+    memory: u64,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let begun = Instant::now();
     let lease = cluster.lease(Work::Merge)?;
     let history = ClusterHistory::take(cluster)?;
     let inventory = &history.inventory;
-    let mut plan = Plan::make(&history, &Goal { at_gap: AtGap::Follow, ..Goal::default() })?;
+    let mut plan = Plan::make(&history, &Goal { timeline, at_gap: AtGap::Follow, ..Goal::default() })?;
     plan.warn(&history)?;
     // A backup needs its WAL in whole segments, and a record after its checkpoint for recovery to stop at.
-    let (route, reached) = (&plan.wal, plan.survey.reached);
-    let is_whole = |checkpoint: &Checkpoint| {
-        route.unfinished(cluster.segment_size().number_of(checkpoint.end)).is_none()
-    };
+    let (wal, reached) = (&plan.wal, plan.survey.reached);
+    let is_whole =
+        |checkpoint: &Checkpoint| wal.unfinished(cluster.segment_size().number_of(checkpoint.end)).is_none();
     plan.survey.checkpoints.retain(|checkpoint| checkpoint.end < reached && is_whole(checkpoint));
 
     let (parent, survey) = (&plan.backup, &plan.survey);
+    lease.narrow(Hold::new([parent.id.clone()], parent.start_lsn..Lsn(u64::MAX)));
     let report = Report { parent: parent.id.clone(), backup: None, wal_bytes: 0 };
     let mut next = survey.handover();
     if let Some(reason) = survey.why_early() {
@@ -56,7 +61,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
         let overlay = Overlay::new(cluster, &base, memory / 2);
-        match replay(route, &base, checkpoint, &overlay, memory / 2, progress) {
+        match replay(wal, &base, checkpoint, &overlay, memory / 2, progress) {
             Ok(handover) => break (overlay, handover, checkpoint),
             Err(ref error @ RedoError::Unsupported { lsn, .. }) => {
                 tracing::warn!("the merge stops early: {error}");
@@ -72,10 +77,10 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
     let (entries, stored_bytes) = overlay.finish()?;
     // Recovery from a shutdown checkpoint does not replay that record, and so cannot stop before the next.
     let end = if checkpoint.redo == checkpoint.lsn { Lsn(checkpoint.end.0 + 1) } else { checkpoint.end };
-    let wal = BackupWal::confirm(
+    let own_wal = BackupWal::confirm(
         cluster,
         &handover.label,
-        BackupEnd::Recorded(end, route.history.timeline_at(Lsn(end.0 - 1))),
+        BackupEnd::Recorded(end, wal.history.timeline_at(Lsn(end.0 - 1))),
         Duration::ZERO,
     )?;
     let sizes = || {
@@ -83,20 +88,21 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
             .iter()
             .filter_map(|entry| if let Node::File { size, .. } = entry.node { Some(size) } else { None })
     };
+    let time = own_wal.latest_time.max(parent.time);
     let info = BackupInfo {
-        id,
+        id: BackupId::new(time),
         kind: BackupKind::Synthetic,
         parent: Some(parent.id.clone()),
-        anchor: if notes::is_trusted(parent, &inventory.confirmed) {
+        anchor: if inventory.is_trusted(parent) {
             Some(parent.id.clone())
         } else {
             inventory.anchor_of(parent).map(|anchor| anchor.id.clone())
         },
         timeline: handover.label.timeline,
         start_lsn: checkpoint.redo,
-        end_lsn: wal.end,
-        end_timeline: wal.wal.timeline(),
-        time: wal.latest_time.max(parent.time),
+        end_lsn: own_wal.end,
+        end_timeline: own_wal.wal.timeline(),
+        time,
         duration_seconds: begun.elapsed().as_secs(),
         from_standby: parent.from_standby,
         files: sizes().count() as u64,
@@ -107,8 +113,7 @@ pub fn merge(cluster: &Cluster, memory: u64, progress: &dyn Progress) -> Result<
         server_version: parent.server_version.clone(),
     };
     let manifest = Manifest { info, entries };
-    lease.confirm()?;
-    cluster.publish(&manifest)?;
+    lease.while_held(|| cluster.publish(&manifest))?;
     Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
 }
 

@@ -112,6 +112,17 @@ pub(super) fn configure(
         set("ssl", b"off");
         changes.notes.push("turned ssl off, since its files are not on this host".into());
     }
+    for (name, logged) in crate::wal_settings::WalSettings::read(plan, control)?.at_end() {
+        let configured = match name {
+            "wal_level" => values.get(name).map_or("replica", String::as_str),
+            _ if is_on(name) == Some(true) => "on",
+            _ => "off",
+        };
+        if !configured.eq_ignore_ascii_case(logged) {
+            set(name, logged.as_bytes());
+            changes.notes.push(format!("set {name} to {logged}, as the WAL has it"));
+        }
+    }
     // A standby that takes queries refuses WAL from a server with higher limits than its own.
     for (index, (name, in_backup)) in control.limits().into_iter().enumerate() {
         let needed = in_backup.max(plan.survey.limits[index]);

@@ -1,0 +1,15 @@
+//! A throwaway PostgreSQL server on a restored copy, cut off from everything but a private socket.
+//!
+//! [`Programs`] finds the server's programs. A [`ScratchDirectory`] holds the copies, and goes away with all that runs
+//! in it. A [`Server`] recovers one copy, and [`Server::let_in`] gives a [`Login`] that no setting, rule or trigger of
+//! the original can refuse or cut short.
+
+mod directory;
+mod login;
+mod programs;
+mod server;
+
+pub(crate) use directory::{Place, ScratchDirectory};
+pub(crate) use login::Login;
+pub(crate) use programs::Programs;
+pub(crate) use server::Server;
