@@ -1,5 +1,6 @@
 //! The `pgreel` command: arguments, settings and output. The work is in `pgreel-ops`.
 
+mod arguments;
 mod commands;
 mod input;
 mod output;
@@ -9,34 +10,28 @@ mod signals;
 use std::panic::catch_unwind;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use commands::Cli;
-
 /// PostgreSQL takes any exit code from 1 to 125 of a `restore_command` for "no such file", and promotes.
 const STOP_RECOVERY: u8 = 126;
 
 fn main() -> ExitCode {
     output::start_logging();
-    let cli = match Cli::try_parse() {
+    let cli = match arguments::parse() {
         Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            // The arguments made no sense, so only a look at them can tell who the caller is.
-            let mentions = |word: &str| std::env::args_os().any(|argument| argument == word);
-            return ExitCode::from(match error.exit_code() {
-                0 => 0,
-                _ if mentions("fetch") => STOP_RECOVERY,
-                _ if mentions("push") => 1,
-                _ => 2,
-            });
-        }
+        Err(code) => return code,
     };
+    if cli.is_quiet() {
+        output::be_quiet();
+    }
     let failure = ExitCode::from(if cli.is_fetch() { STOP_RECOVERY } else { 1 });
     let json = cli.json();
     match catch_unwind(|| cli.run()) {
-        Ok(Ok(code)) => code,
+        Ok(Ok(ExitCode::SUCCESS)) => ExitCode::SUCCESS,
+        Ok(Ok(code)) => {
+            output::print_withheld();
+            code
+        }
         Ok(Err(error)) => {
+            output::print_withheld();
             output::failure(json, &error);
             failure
         }

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,9 @@ const MOST_WARNINGS: usize = 1000;
 
 /// For the result in JSON.
 static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static QUIET: AtomicBool = AtomicBool::new(false);
+/// The result of a quiet command, which is printed only if the command fails.
+static WITHHELD: Mutex<String> = Mutex::new(String::new());
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 pub fn start_logging() {
@@ -32,6 +36,15 @@ pub fn start_logging() {
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
+/// From now on only warnings and failures are printed.
+pub fn be_quiet() {
+    QUIET.store(true, Relaxed);
+}
+
+pub fn print_withheld() {
+    let _the_exit_code_tells = write(lock(&WITHHELD).as_bytes());
+}
+
 struct Log;
 
 impl<S: Subscriber> Layer<S> for Log {
@@ -39,6 +52,7 @@ impl<S: Subscriber> Layer<S> for Log {
         let prefix = match *event.metadata().level() {
             Level::ERROR => "error: ",
             Level::WARN => "warning: ",
+            Level::INFO if QUIET.load(Relaxed) => return,
             _ => "",
         };
         let mut line = String::new();
@@ -91,7 +105,14 @@ pub fn report<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> Stri
     let with_warnings = || WithWarnings { value, warnings: std::mem::take(&mut *lock(&WARNINGS)) };
     let text =
         if json { serde_json::to_string_pretty(&with_warnings())? } else { harmless(text(value).trim_end()) };
-    if text.is_empty() { Ok(()) } else { write((text + "\n").as_bytes()) }
+    if text.is_empty() {
+        Ok(())
+    } else if QUIET.load(Relaxed) && !json {
+        *lock(&WITHHELD) += &(text + "\n");
+        Ok(())
+    } else {
+        write((text + "\n").as_bytes())
+    }
 }
 
 pub fn bytes(count: u64) -> impl Display {
@@ -110,7 +131,7 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Progress {
-        if !io::stderr().is_terminal() {
+        if !io::stderr().is_terminal() || QUIET.load(Relaxed) {
             return Progress { next_line: Some(Mutex::new(Instant::now() + LINE_INTERVAL)) };
         }
         let style = ProgressStyle::with_template(

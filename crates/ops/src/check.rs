@@ -3,14 +3,17 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use pgreel_base::refused;
+use pgreel_base::{Error, refused, unless_lost};
 use pgreel_client::{ConnInfo, Connection};
+use pgreel_history::{Backups, TimelineWal};
+use pgreel_repo::backup::BackupKind;
 use pgreel_repo::wal::WalEventKind;
-use pgreel_repo::{Repository, SystemId};
+use pgreel_repo::{Cluster, Repository, SystemId};
+use pgreel_snapshot::Snapshot;
 use pgreel_wal::SegmentName;
 use serde::Serialize;
 
-use crate::session::{identify, setting};
+use crate::session::{identify, setting, warn_if_inert};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -21,9 +24,15 @@ pub struct Report {
     pub backups: usize,
 }
 
-pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> Result<Report> {
+/// The server must be the `wanted` cluster.
+pub fn check(
+    repository: &Repository,
+    server: &ConnInfo,
+    wanted: Option<SystemId>,
+    timeout: Duration,
+) -> Result<Report> {
     let session = &mut Connection::connect(server)?;
-    let identity = identify(session)?;
+    let identity = identify(session, wanted)?;
     ensure!(
         session.parameter("in_hot_standby") != Some("on"),
         refused!("this server is a standby, which writes no WAL to test with")
@@ -35,11 +44,12 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         let hint = if pending.as_deref() == Some("t") {
             "restart the server, which turns it on"
         } else {
-            "run `pgreel setup`, unless this is a restored copy whose original still runs"
+            "run `pgreel setup`"
         };
         bail!(refused!("archive_mode is off").with_hint(format!("{hint}.")));
     }
     repository.admit(identity)?;
+    warn_if_inert(session)?;
     let failures = |session: &mut Connection| {
         let count = session.query_value("select failed_count from pg_stat_archiver", &[])?;
         anyhow::Ok(count.unwrap_or_default().parse::<u64>()?)
@@ -49,7 +59,7 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     let name = session
         .query_value("select pg_walfile_name(pg_create_restore_point($1) - 1)", &[&marker])
         .map_err(|error| match error.sqlstate() {
-            Some("42501") => anyhow::anyhow!(refused!("{error}").with_hint(
+            Some("42501") => anyhow::anyhow!(refused!("{}", error.message()).with_hint(
                 "connect as a superuser, or grant execute on pg_create_restore_point and pg_switch_wal."
             )),
             _ => error.into(),
@@ -82,14 +92,11 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         if began.elapsed() > timeout {
             let waiting = session
                 .query_value("select count(*) from pg_ls_archive_statusdir() where name like '%.ready'", &[]);
-            let waiting = waiting
-                .ok()
-                .flatten()
-                .map_or(String::new(), |count| format!("\n  {count} files are waiting to be archived."));
-            bail!(
-                refused!("{name} was not archived within {} s{waiting}", timeout.as_secs())
-                    .with_hint("see the server's log. Has `pgreel setup` been run?")
-            );
+            let waiting =
+                waiting.ok().flatten().map(|count| format!("{count} files are waiting to be archived."));
+            let error = refused!("{name} was not archived within {} s", timeout.as_secs())
+                .with_hint("see the server's log. Has `pgreel setup` been run?");
+            bail!(waiting.into_iter().fold(error, Error::with_detail));
         }
         std::thread::sleep(Duration::from_millis(20));
     };
@@ -100,9 +107,9 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
     }
     let is_marker = |what: &WalEventKind| matches!(what, WalEventKind::RestorePoint { name, .. } if name == marker.as_bytes());
     // The record may have begun in the segment before, which need not be archived.
-    let (route, mut found) = (pgreel_history::TimelineWal::new(&cluster, segment.timeline)?, false);
+    let (wal, mut found) = (TimelineWal::new(&cluster, segment.timeline)?, false);
     for first in [segment.number, segment.number.saturating_sub(1)] {
-        route.walk(first..=segment.number, |stretch| {
+        wal.walk(first..=segment.number, |stretch| {
             found |= stretch.facts.events.iter().any(|event| is_marker(&event.what));
             Ok(std::ops::ControlFlow::<()>::Continue(()))
         })?;
@@ -112,10 +119,35 @@ pub fn check(repository: &Repository, server: &ConnInfo, timeout: Duration) -> R
         refused!("the archived {name} was not written by this server")
             .with_hint("two servers may be archiving as the same primary.")
     );
+    let seconds = began.elapsed().as_secs_f64();
+    compare_checksums(session, &cluster)?;
     Ok(Report {
         system_id: identity.system_id,
         segment: name.to_string(),
-        seconds: began.elapsed().as_secs_f64(),
+        seconds,
         backups: cluster.backup_ids()?.len(),
     })
+}
+
+/// `pg_checksums` writes no WAL, so only a backup that is read from the server learns of it.
+fn compare_checksums(session: &mut Connection, cluster: &Cluster) -> Result<()> {
+    let backups = Backups::read(cluster)?.readable;
+    let Some(last) = backups.iter().rfind(|backup| backup.kind != BackupKind::Synthetic) else {
+        return Ok(());
+    };
+    let Some(snapshot) = unless_lost(Snapshot::open(cluster, &last.id))? else { return Ok(()) };
+    let differs = |now: &str, restored: &str| {
+        refused!(
+            "data checksums were turned {now} after backup {}, the last that was read from a server",
+            last.id
+        )
+        .with_detail(format!("Archiving works, but a restored server would have them {restored}."))
+        .with_hint("run `pgreel backup`.")
+    };
+    match (snapshot.control.checksums_enabled(), setting(session, "data_checksums")? == "on") {
+        (false, true) => bail!(differs("on", "off")),
+        (true, false) => tracing::warn!("{}", differs("off", "on")),
+        _ => {}
+    }
+    Ok(())
 }

@@ -9,6 +9,7 @@
 pub mod archive;
 pub mod backup;
 pub mod check;
+pub mod clusters;
 pub mod drill;
 pub mod expire;
 pub mod fetch;
@@ -22,7 +23,6 @@ pub mod status;
 pub mod timeline;
 pub mod verify;
 
-mod clusters;
 mod datadir;
 mod failure;
 mod replay;

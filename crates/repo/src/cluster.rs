@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use jiff::Timestamp;
-use pgreel_base::{Error, Result, refused};
+use pgreel_base::{Error, Result, refused, unless_lost};
 use pgreel_store::Listed;
 use pgreel_wal::{Major, Origin, SegmentSize};
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,10 @@ impl FromStr for SystemId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<SystemId, String> {
+        // `pg_control_system()` shows it as a signed number.
+        let signed = || text.parse().map(i64::cast_unsigned);
         text.parse()
+            .or_else(|_| signed())
             .map(SystemId)
             .map_err(|_| format!("{text:?} is not a system identifier, which `pgreel status` shows"))
     }
@@ -84,18 +87,24 @@ pub struct Cluster {
 }
 
 impl Repository {
-    /// Every registered cluster, oldest first.
+    /// Every registered cluster, oldest first. Fails if any registration cannot be read.
     pub fn clusters(&self) -> Result<Vec<Cluster>> {
         let mut clusters = Vec::new();
-        for id in self.0.store.list("clusters")?.folders.iter().filter_map(|name| name.parse().ok()) {
-            match self.cluster(id)? {
-                Some(cluster) => clusters.push(cluster),
-                None if self.0.store.list(&format!("clusters/{id}"))?.folders.is_empty() => {}
-                None => return Err(Error::missing(registration_key(id))),
-            }
+        for id in self.cluster_ids()? {
+            clusters.extend(self.listed_cluster(id)?);
         }
         clusters.sort_by_key(Cluster::registered);
         Ok(clusters)
+    }
+
+    /// The cluster of a folder that was listed. `None` if the folder holds no data either.
+    pub fn listed_cluster(&self, id: SystemId) -> Result<Option<Cluster>> {
+        match self.cluster(id)? {
+            None if !self.0.store.list(&format!("clusters/{id}"))?.folders.is_empty() => {
+                Err(Error::missing(registration_key(id)))
+            }
+            found => Ok(found),
+        }
     }
 
     pub fn cluster(&self, id: SystemId) -> Result<Option<Cluster>> {
@@ -124,11 +133,15 @@ impl Repository {
         self.register(identity)
     }
 
-    /// Accepts a cluster from now on, beside any others.
+    /// Accepts a cluster from now on, beside any others. A damaged registration is written anew.
     pub fn register(&self, identity: Identity) -> Result<Cluster> {
         let key = registration_key(identity.system_id);
-        self.claim(identity.system_id)?;
-        self.0.create(&key, &to_json(&Registration { identity, registered: Timestamp::now() }), &[])?;
+        let registration = to_json(&Registration { identity, registered: self.now() });
+        unless_lost(self.claim(identity.system_id))?;
+        match unless_lost(self.cluster(identity.system_id))? {
+            Some(_) => drop(self.0.create(&key, &registration, &[])?),
+            None => drop(self.0.replace(&key, &registration, &[])?),
+        }
         self.cluster(identity.system_id)?.ok_or(Error::missing(key))?.matching(identity)
     }
 
@@ -167,7 +180,8 @@ impl Cluster {
         self.registration.registered
     }
 
-    fn matching(self, other: Identity) -> Result<Cluster> {
+    /// The cluster, unless it is registered with another major or segment size.
+    pub fn matching(self, other: Identity) -> Result<Cluster> {
         let known = self.identity();
         if known == other {
             return Ok(self);

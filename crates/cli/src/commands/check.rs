@@ -13,7 +13,12 @@ pub struct Args {
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
-    let report = pgreel_ops::check::check(&settings.repository()?, &settings.server()?, args.timeout)?;
+    let report = pgreel_ops::check::check(
+        &settings.repository()?,
+        &settings.server()?,
+        settings.cluster_id()?,
+        args.timeout,
+    )?;
     output::report(settings.json(), &report, |report| {
         let next = if report.backups == 0 {
             "\nThere is no backup yet, so nothing can be restored. Next: `pgreel backup`."

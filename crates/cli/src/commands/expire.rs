@@ -65,7 +65,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
     let count = |flag: Option<NonZeroUsize>, setting| flag.or(setting).map(usize::from);
     let policy = Policy {
         keep: count(args.keep, settings.keep()),
-        window: args.window.or(settings.window()?),
+        window: args.window.or(settings.window()),
         keep_daily: count(args.keep_daily, settings.keep_daily()),
         keep_weekly: count(args.keep_weekly, settings.keep_weekly()),
         keep_monthly: count(args.keep_monthly, settings.keep_monthly()),

@@ -2,6 +2,7 @@
 
 mod backup;
 mod check;
+mod cluster;
 mod drill;
 mod expire;
 mod fetch;
@@ -22,15 +23,18 @@ mod verify;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 
 use crate::output;
-use crate::settings::{Flags, Settings};
+use crate::settings::{Flags, Purpose, Settings};
 
 /// Continuous archiving, backup and point-in-time recovery for PostgreSQL 15 to 18
 #[derive(Parser)]
-#[command(name = "pgreel", version, disable_help_subcommand = true)]
+#[command(name = "pgreel", version, disable_help_flag = true)]
 pub struct Cli {
+    /// Print help. So does -h without a host
+    #[arg(long, short = '?', global = true, action = ArgAction::Help)]
+    help: Option<bool>,
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
@@ -65,6 +69,9 @@ enum Command {
     Drill(drill::Args),
     /// Stream WAL into the repository, as a standby does
     Receive(receive::Args),
+    /// Name or retire a cluster
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Say which of two competing timelines is a stray
     #[command(subcommand)]
     Timeline(timeline::Command),
@@ -129,8 +136,25 @@ impl Cli {
         self.flags.json
     }
 
+    /// What these commands print is what they are for.
+    pub fn is_quiet(&self) -> bool {
+        let shows = matches!(
+            self.command,
+            Command::Status(_) | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
+        );
+        self.flags.quiet && !shows
+    }
+
     pub fn run(self) -> Result<ExitCode> {
-        let settings = Settings::load(self.flags);
+        let purpose = match self.command {
+            Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
+                Purpose::Archive
+            }
+            Command::Receive(_) => Purpose::Receive,
+            Command::Expire(_) => Purpose::Expire,
+            _ => Purpose::Other,
+        };
+        let settings = Settings::load(self.flags, purpose, &variables_of(&Cli::command()));
         if let Command::Wal(Wal::Worker) = self.command {
             return push::serve_module(settings).map(|()| ExitCode::SUCCESS);
         }
@@ -157,6 +181,7 @@ impl Cli {
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
             Command::Wal(Wal::Worker) => {}
+            Command::Cluster(command) => cluster::run(settings, &command)?,
             Command::Timeline(command) => timeline::run(settings, &command)?,
             Command::Module(command) => module::run(settings, command)?,
             Command::Passphrase(command) => keys::passphrase(settings, &command)?,
@@ -174,6 +199,12 @@ impl Cli {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// The variables that clap reads for a command and those below it.
+fn variables_of(command: &clap::Command) -> Vec<String> {
+    let own = command.get_arguments().filter_map(|argument| Some(argument.get_env()?.to_str()?.to_owned()));
+    own.chain(command.get_subcommands().flat_map(variables_of)).collect()
 }
 
 #[test]

@@ -25,6 +25,9 @@ pub struct Args {
 struct Report {
     files: Vec<Pushed>,
     errors: Vec<String>,
+    /// The first of them, as other commands give their failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<pgreel_base::Error>,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
@@ -34,7 +37,11 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
     for result in push(&repository, &args.files, options, &Progress::new()) {
         match result {
             Ok(pushed) => report.files.push(pushed),
-            Err(error) => report.errors.push(pgreel_ops::describe(&error).to_string()),
+            Err(error) => {
+                let error = pgreel_ops::describe(&error);
+                report.errors.push(error.to_string());
+                report.error.get_or_insert(error);
+            }
         }
     }
     report.errors.iter().for_each(|error| tracing::error!("{error}"));

@@ -85,7 +85,7 @@ enum Replay {
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
-    let cluster = settings.cluster()?;
+    let cluster = settings.cluster_in(&args.directory)?;
     let targets = [
         args.time.map(Target::Time),
         args.lsn.map(Target::Lsn),

@@ -1,10 +1,11 @@
 //! Values as people type them.
 
+mod duration;
 mod time;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
+pub use duration::{duration, retention};
 pub use time::time;
 
 /// A number of bytes. As in PostgreSQL, `kB`, `MB` and `GB` are powers of 1024.
@@ -23,22 +24,6 @@ pub fn size(text: &str) -> Result<u64, String> {
         .filter(|&bytes| bytes >= 1.0)
         .map(|bytes| bytes as u64)
         .ok_or_else(|| "expected a size, such as 512MB or 2 GiB".into())
-}
-
-/// A length of time. A day has 24 hours.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let span: jiff::Span =
-        text.trim().parse().map_err(|_| "expected a number with a unit, such as 90s, 12h or 7 days")?;
-    let exact = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
-    let exact = exact.map_err(|_| "months and years differ in length; give it in days")?;
-    exact.try_into().map_err(|_| "it cannot be negative".into())
-}
-
-/// How long something is kept, which may be months or years.
-pub fn retention(text: &str) -> Result<jiff::Span, String> {
-    let span: jiff::Span =
-        text.trim().parse().map_err(|_| "expected a number with a unit, such as 14 days or 6 months")?;
-    if span.is_negative() { Err("it cannot be negative".into()) } else { Ok(span) }
 }
 
 /// `OLD=NEW`, where `\=` stands for an `=` in a path, as for `pg_basebackup`.
@@ -62,15 +47,6 @@ mod tests {
         }
         for text in ["", "GB", "0", "-1GB", "1,5GB", "1 parsec", "1ib"] {
             assert!(size(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn durations_need_a_unit_of_fixed_length() {
-        assert_eq!(duration("2 weeks"), duration("336h"));
-        assert_eq!(duration("1m 30s"), Ok(Duration::from_secs(90)));
-        for text in ["7", "1 month", "3d ago"] {
-            assert!(duration(text).is_err(), "{text}");
         }
     }
 }

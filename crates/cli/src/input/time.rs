@@ -2,7 +2,9 @@
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
-use jiff::{Span, Timestamp, ZonedDateTime};
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+
+use super::duration::span;
 
 /// Abbreviations that have one common meaning, with their offset in hours.
 const ABBREVIATIONS: [(&str, i8); 20] = [
@@ -42,8 +44,11 @@ fn resolve(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
         return Ok(now.timestamp());
     }
     if text.to_lowercase().ends_with(" ago") {
-        let span: Span = text.to_lowercase().parse().map_err(|_| EXPECTED)?;
+        let span = span(text)?.ok_or(EXPECTED)?;
         return now.checked_add(span).map(|then| then.timestamp()).map_err(|error| error.to_string());
+    }
+    if let Some(seconds) = text.strip_prefix('@') {
+        return since_epoch(seconds);
     }
     if text.ends_with(']') {
         let parser =
@@ -53,7 +58,7 @@ fn resolve(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
             .map(|zoned| zoned.timestamp())
             .map_err(|error| error.to_string());
     }
-    let (local, zone) = split_zone(text);
+    let (local, zone) = split_zone(&with_24_hours(text)?);
     let local = local_time(&local, now.date())?;
     let in_zone = |zone: &TimeZone| match zone.to_ambiguous_timestamp(local).offset() {
         AmbiguousOffset::Unambiguous { offset } => Ok(offset),
@@ -73,6 +78,36 @@ fn resolve(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
         Some(zone) => abbreviation(zone, local, now.time_zone())?,
     };
     offset.to_timestamp(local).map_err(|error| error.to_string())
+}
+
+/// Seconds since 1970, as `date +%s` and `extract(epoch from …)` print them.
+fn since_epoch(seconds: &str) -> Result<Timestamp, String> {
+    let is_number = seconds.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    let elapsed = format!("{seconds}s").parse::<SignedDuration>().ok().filter(|_| is_number);
+    elapsed
+        .and_then(|elapsed| Timestamp::UNIX_EPOCH.checked_add(elapsed).ok())
+        .ok_or_else(|| "expected seconds since 1970, not milliseconds, as in @1773477000".into())
+}
+
+/// Rewrites `4:30 PM` as `16:30`, and `4pm` as `16:00`.
+fn with_24_hours(text: &str) -> Result<String, String> {
+    let mut words: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        let lower = word.to_lowercase();
+        let halves = [("am", 0), ("a.m.", 0), ("pm", 12), ("p.m.", 12)];
+        let half = halves.iter().find_map(|&(suffix, hours)| Some((lower.strip_suffix(suffix)?, hours)));
+        // The name of a zone can end so too, as Europe/Amsterdam does.
+        let Some((attached, half)) = half.filter(|(clock, _)| !clock.contains(char::is_alphabetic)) else {
+            words.push(word.to_owned());
+            continue;
+        };
+        let clock = if attached.is_empty() { words.pop().unwrap_or_default() } else { attached.to_owned() };
+        let (hour, rest) = clock.split_once(':').unwrap_or((&clock, "00"));
+        let hour = hour.parse::<u8>().ok().filter(|hour| (1..=12).contains(hour));
+        let hour = hour.ok_or("AM and PM follow an hour from 1 to 12")?;
+        words.push(format!("{:02}:{rest}", hour % 12 + half));
+    }
+    Ok(words.join(" "))
 }
 
 /// Takes the zone out of the text. It follows the time of day, with or without a space.
@@ -105,9 +140,17 @@ fn local_time(text: &str, today: Date) -> Result<DateTime, String> {
     {
         return Ok(day.to_datetime(clock));
     }
-    // ISO 8601, and then the style of `date` and of PostgreSQL's `DateStyle = Postgres`.
-    let formats =
-        ["%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%d %H:%M", "%a %b %e %H:%M:%S%.f %Y", "%a %e %b %H:%M:%S%.f %Y"];
+    // ISO 8601, systemd's style, and then those of `date` and of PostgreSQL's `DateStyle = Postgres`.
+    let formats = [
+        "%Y-%m-%d %H:%M:%S%.f",
+        "%Y-%m-%d %H:%M",
+        "%a %Y-%m-%d %H:%M:%S%.f",
+        "%a %Y-%m-%d %H:%M",
+        "%a %b %e %H:%M:%S%.f %Y",
+        "%a %e %b %H:%M:%S%.f %Y",
+        "%a %e %b %Y %H:%M:%S%.f",
+        "%a, %e %b %Y %H:%M:%S%.f",
+    ];
     let is_zoned = text.get(10..).is_some_and(|rest| rest.contains(['+', '-', '[']));
     let iso = text.parse().ok().filter(|_| !is_zoned);
     let parsed = iso
@@ -186,10 +229,25 @@ mod tests {
             "09:50",
             "2 hours 10 minutes ago",
             "130m ago",
+            "130 Minutes Ago",
+            "an hour 70 minutes ago",
+            "9:50 AM",
+            "today 9:50am",
+            "2026-07-01 9:50\u{202f}a.m. Europe/Amsterdam",
+            "2026-07-01 1:20 PM +05:30",
+            "2026-07-01 12:50 AM PDT",
+            "2026-07-01 12:50 pm +05",
+            "Wed Jul  1 07:50:00 AM UTC 2026",
+            "Wed 01 Jul 2026 04:50:00 PM JST",
+            "Wed, 01 Jul 2026 09:50:00 +0200",
+            "Wed 2026-07-01 07:50:00 UTC",
+            "@1782892200",
         ] {
             assert_eq!(in_berlin(text).as_deref(), Ok("2026-07-01T07:50:00Z"), "{text}");
         }
         assert_eq!(in_berlin("2026-10-25 02:30 CET").unwrap(), "2026-10-25T01:30:00Z");
+        assert_eq!(in_berlin("yesterday 4pm").unwrap(), "2026-06-30T14:00:00Z");
+        assert_eq!(in_berlin("@1782892200.25").unwrap(), "2026-07-01T07:50:00.25Z");
     }
 
     #[test]
@@ -202,7 +260,12 @@ mod tests {
             ("01-02-26 10:00", "either way"),
             ("2026-07-01 10:00 IST", "different things"),
             ("2026-07-01 10:00 UTC+2", "different things"),
-            ("2026-07-01 10:00 pm", "unknown"),
+            ("2026-07-01 16:00 am", "from 1 to 12"),
+            ("Tue 2026-07-01 07:50:00 UTC", "expected"),
+            ("@1782892200000", "not milliseconds"),
+            ("1M ago", "months or minutes"),
+            ("1 M ago", "months or minutes"),
+            ("2h 1M AGO", "months or minutes"),
             ("2026-07-01 10:00+99", "not an offset"),
             ("2026-02-30 10:00", "expected"),
             ("soon", "expected"),

@@ -129,7 +129,8 @@ fn a_second_cluster_is_refused_until_setup_registers_it() {
     pgreel.run(["check"]).success();
     repo.backup(&second, &[]);
 
-    assert_eq!(marks(&repo.recover(&postgres, &[])), "2");
+    repo.pgreel.run(["restore", &repo.path("guessed")]).code(1).stderr_has("2 live clusters");
+    assert_eq!(marks(&repo.recover(&postgres, &["-d", &second.conninfo()])), "2");
     assert_eq!(marks(&repo.recover(&postgres, &["--cluster", &first.system_id().to_string()])), "1");
     Repo::new().pgreel.server(&second).run(["check"]).code(1).stderr_has("but not to");
 }

@@ -33,7 +33,8 @@ fn a_mistake_in_the_settings_is_named() {
         ),
         (b"dbname = password=hunter2\n", "line 1"),
         (b"codec = 'gzip'\n", "expected `pgreel` or `zstd`"),
-        (b"\xff\xfer\0e\0p\0o\0", "not UTF-8"),
+        (b"r\0e\0p\0o\0", "not UTF-8"),
+        (b"key_file = \"caf\xe9\"", "not UTF-8"),
     ] {
         fs::write(repo.path("bad.toml"), content).unwrap();
         let refused =

@@ -1,5 +1,6 @@
 //! Where a server is and how to log in to it.
 
+mod amend;
 mod host;
 mod options;
 mod parse;

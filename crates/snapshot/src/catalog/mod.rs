@@ -3,6 +3,7 @@
 //! [`Catalogs`] holds the rows of the few system catalogs that name things. It starts from a backup, or from nothing,
 //! and a [`Follower`] keeps it up to date with the WAL. What cannot be known is absent, never guessed.
 
+mod ancestry;
 mod catalogs;
 mod files;
 mod follower;
@@ -10,6 +11,7 @@ mod heap;
 mod load;
 mod row;
 
+pub use ancestry::{TEMPLATE_CATALOG, ancestry_in, ancestry_in_backups};
 pub use catalogs::{Catalogs, Name};
 pub use files::CatalogFiles;
 pub use follower::{Edit, Follower};

@@ -1,18 +1,25 @@
 //! `setup`: points a running server's archiver at the repository.
 
+mod copy;
+mod register;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection, quote_literal};
-use pgreel_repo::{Repository, SystemId};
+use pgreel_repo::{ClusterName, Repository, SystemId};
 use serde::Serialize;
 
-use crate::session::{identify, setting};
+use crate::session::{identify, setting, warn_if_inert};
 use crate::text::server_command;
+pub use register::Registration;
 
 pub struct Request {
+    /// The cluster that the server must be.
+    pub cluster: Option<SystemId>,
+    pub name: Option<ClusterName>,
     /// Takes over from another archiver.
     pub replace: bool,
     /// Sets `archive_command` although the module could be loaded.
@@ -26,7 +33,8 @@ pub struct Request {
 
 #[derive(Debug, Serialize)]
 pub struct Report {
-    pub system_id: SystemId,
+    #[serde(flatten)]
+    pub cluster: Registration,
     /// Whether the server archives through the module, and not through `archive_command`.
     pub module: bool,
     pub changed: Vec<Setting>,
@@ -46,7 +54,7 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
         refused!("setup changes the server's configuration, which {} may not", server.user())
             .with_hint("connect as a superuser.")
     );
-    let identity = identify(session)?;
+    let identity = identify(session, request.cluster)?;
     let (library, command) = (setting(session, "archive_library")?, setting(session, "archive_command")?);
     let module = if library.contains("pgreel") && request.module == "pgreel" {
         library.clone()
@@ -73,7 +81,8 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
                 .with_hint("--replace takes over, and the other archive then gets no more WAL.")
         );
     }
-    repository.register(identity)?;
+    let cluster = register::register(session, repository, identity, request.name.as_ref())?;
+    warn_if_inert(session)?;
 
     let mut wanted = Vec::new();
     if use_module {
@@ -105,7 +114,7 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
     }
     session.batch("select pg_reload_conf()")?;
     let restart_needed = changed.iter().any(|setting| matches!(setting.name, "archive_mode" | "wal_level"));
-    Ok(Report { system_id: identity.system_id, module: use_module, changed, restart_needed })
+    Ok(Report { cluster, module: use_module, changed, restart_needed })
 }
 
 /// Whether the server can load the module.
@@ -114,7 +123,7 @@ fn load_module(session: &mut Connection, module: &str) -> Result<bool> {
     match session.batch(&format!("load {}", quote_literal(module))) {
         Err(error) if error.sqlstate() == Some(UNDEFINED_FILE) && module == "pgreel" => Ok(false),
         Err(error) => bail!(
-            refused!("the server cannot load the archive module: {error}")
+            refused!("the server cannot load the archive module: {}", error.message())
                 .with_hint("`pgreel module install` writes it; the server's user must be able to read it.")
         ),
         Ok(_) => Ok(true),

@@ -1,0 +1,77 @@
+//! The command line, and what the habits of other programs put there.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{CommandFactory, Parser};
+use pgreel_base::refused;
+
+use crate::commands::Cli;
+use crate::{STOP_RECOVERY, output};
+
+/// Commands of other backup tools, and what does their job here.
+const HABITS: [(&[&str], &str); 4] = [
+    (&["info", "list", "ls", "show", "list-backups", "backup-list"], "status"),
+    (&["archive-push", "wal-push"], "wal push"),
+    (&["archive-get", "wal-fetch"], "wal fetch"),
+    (&["stanza-create"], "setup"),
+];
+
+/// The command, or else the exit code after help or an error was printed.
+pub fn parse() -> Result<Cli, ExitCode> {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    if let Some(index) = bare_h(&arguments) {
+        arguments[index] = "-?".into();
+    }
+    Cli::try_parse_from(&arguments).map_err(|error| {
+        // The arguments made no sense, so only a look at them can tell who the caller is.
+        let mentions = |word: &str| arguments.iter().any(|argument| argument == word);
+        let code = match error.exit_code() {
+            0 => 0,
+            _ if mentions("fetch") || mentions("archive-get") || mentions("wal-fetch") => STOP_RECOVERY,
+            _ if mentions("push") => 1,
+            _ => 2,
+        };
+        match habit(&error) {
+            Some(failure) => output::failure(mentions("--json"), &failure.into()),
+            None if code != 0 && mentions("--json") => {
+                let failure =
+                    refused!("the arguments are wrong").with_detail(error.render().to_string().trim_end());
+                output::failure(
+                    true,
+                    &failure.with_hint("`pgreel help COMMAND` lists a command's flags.").into(),
+                );
+            }
+            None => drop(error.print()),
+        }
+        code.into()
+    })
+}
+
+/// The position of an `-h` that asks for help. Beside other flags for a server it has lost its host, as to an unset
+/// variable, and help with success would pass for the command's.
+fn bare_h(arguments: &[OsString]) -> Option<usize> {
+    let index =
+        arguments.iter().take_while(|argument| *argument != "--").position(|argument| argument == "-h")?;
+    let is_for_server = |argument: &OsString| {
+        let flags = ["-p", "-U", "-d", "--port", "--user", "--dbname"];
+        flags.iter().any(|flag| argument.as_encoded_bytes().starts_with(flag.as_bytes()))
+    };
+    let is_bare = match &arguments[index + 1..] {
+        [] => !arguments.iter().any(is_for_server),
+        [command] if index == 1 => Cli::command().find_subcommand(command).is_some(),
+        _ => false,
+    };
+    is_bare.then_some(index)
+}
+
+fn habit(error: &clap::Error) -> Option<pgreel_base::Error> {
+    let (ErrorKind::InvalidSubcommand, Some(ContextValue::String(typed))) =
+        (error.kind(), error.get(ContextKind::InvalidSubcommand))
+    else {
+        return None;
+    };
+    let (_, command) = HABITS.iter().find(|(words, _)| words.contains(&typed.as_str()))?;
+    Some(refused!("there is no command {typed:?}").with_hint(format!("`pgreel {command}` does that.")))
+}
