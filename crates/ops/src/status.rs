@@ -11,7 +11,7 @@ use pgreel_repo::{Cluster, Repository, SystemId};
 use pgreel_wal::{Major, Timeline};
 use serde::Serialize;
 
-use crate::choose_cluster;
+use crate::clusters::{Registry, choose_cluster};
 use pgreel_history::ClusterHistory;
 use pgreel_history::{BackupProblem, DamagedSegment, Gap, Reach, Rival, TimelineStatus};
 use pgreel_repo::notes::{self, Drill, LAST, Pin, Verification};
@@ -31,7 +31,7 @@ pub struct ClusterStatus {
     pub system_id: SystemId,
     pub major: Major,
     pub segment_size: u64,
-    /// Whether it was registered last, so that commands mean it unless told otherwise.
+    /// Whether it is live: neither retired nor upgraded.
     pub current: bool,
     /// No gap, no damage, no backup that cannot be restored, no corrupt page in the newest, no competing timelines, and no failure in the last drill or `verify`.
     pub healthy: bool,
@@ -87,13 +87,11 @@ pub struct Space {
 
 /// The status of the `wanted` cluster, or else of every one.
 pub fn status(repository: &Repository, wanted: Option<SystemId>) -> Result<Status> {
-    let mut clusters = repository.clusters()?;
-    let current = clusters.last().map(Cluster::identity);
-    if wanted.is_some() {
-        clusters = vec![choose_cluster(repository, wanted)?];
-    }
+    let live: Vec<SystemId> = Registry::read(repository)?.live().collect();
+    let clusters =
+        if wanted.is_some() { vec![choose_cluster(repository, wanted)?] } else { repository.clusters()? };
     let time = repository.now();
-    let of = |cluster: &Cluster| of_cluster(cluster, Some(cluster.identity()) == current, time);
+    let of = |cluster: &Cluster| of_cluster(cluster, live.contains(&cluster.identity().system_id), time);
     Ok(Status {
         repository: repository.location().to_string(),
         encrypted: repository.master_key().is_some(),
