@@ -31,7 +31,12 @@ pub(super) fn read(path: &Path, mistakes: &mut Vec<Mistake>) -> Result<Values> {
     if text.contains('\0') {
         return Err(refused!("{context}: it is not UTF-8").with_hint("save it with that encoding."));
     }
-    let mut reader = Reader { lines: text.lines().collect(), path, text: String::new(), mistakes };
+    let mut reader = Reader {
+        lines: text.lines().flat_map(|line| line.split('\r')).collect(),
+        path,
+        text: String::new(),
+        mistakes,
+    };
     Ok(reader.values())
 }
 
@@ -83,11 +88,18 @@ impl Reader<'_> {
                 return;
             };
             let line = std::mem::take(&mut self.lines[index]);
-            let mut words = line.split(|c: char| !c.is_alphanumeric() && !"_-".contains(c));
-            let name = words.find(|word| !word.is_empty()).unwrap_or_default();
+            let words = line.split(|c: char| !c.is_alphanumeric() && !"_-".contains(c));
+            let mut words = words.filter(|word| !word.is_empty());
+            // Something may stand before the key, as `export` does in a shell.
+            let key = words.clone().take(2).find(|word| all_keys().any(|key| key == *word));
+            let name = key.or(words.next()).unwrap_or_default();
             let in_storage = self.lines[..index].iter().any(|line| line.trim_start().starts_with("[storage"));
             // The parser's own report quotes the line, which may hold a secret.
-            let error = refused!("{}", error.message().trim()).with_hint(EXAMPLE);
+            let mut error = refused!("{}", error.message().trim()).with_hint(EXAMPLE);
+            if line.contains(['\u{a0}', '“', '”', '‘', '’']) {
+                error =
+                    error.with_detail("The line has a no-break space or a curly quote, as pasted text may.");
+            }
             self.note(index + 1, topic_of(name, in_storage), MistakeKind::BadValue, error);
         }
     }

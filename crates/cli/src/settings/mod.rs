@@ -153,7 +153,9 @@ impl Settings {
         if let Some(open) = self.repository.get() {
             return Ok(open.clone());
         }
-        let opened = Repository::open(&self.options()?)?;
+        let options = self.options()?;
+        let opened =
+            Repository::open(&options).map_err(|error| secrets::note_white_space(error, &options))?;
         Ok(self.repository.get_or_init(|| opened).clone())
     }
 }

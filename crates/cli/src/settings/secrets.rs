@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use pgreel_repo::Credential;
+use pgreel_base::{Error, ErrorKind};
+use pgreel_repo::{Credential, Options};
 use zeroize::Zeroizing;
 
 use super::{Settings, user_folder};
@@ -44,6 +45,18 @@ impl Settings {
         }
         let by_default = key_file.filter(|path| path.exists()).map(Credential::DefaultKeyFile);
         Ok(self.passphrase()?.map(Credential::Passphrase).or(by_default))
+    }
+}
+
+/// White space is never trimmed from a passphrase, since a repository may have been made with it.
+pub(super) fn note_white_space(error: Error, options: &Options) -> Error {
+    match &options.credential {
+        Some(Credential::Passphrase(text))
+            if text.trim() != text.as_str() && error.kind() == ErrorKind::Refused =>
+        {
+            error.with_detail("The passphrase that is set begins or ends with white space, which counts.")
+        }
+        _ => error,
     }
 }
 

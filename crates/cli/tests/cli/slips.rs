@@ -113,6 +113,8 @@ fn archiving_stops_only_for_a_setting_that_it_needs() {
     for (vital, reason) in [
         ("keyfile = 'key'", "did you mean \"key_file\""),
         ("key_file = /etc/key", "line 1"),
+        ("key_file\u{a0}= 'key'", "no-break space"),
+        ("# Saved with CR alone\rkey_file = 'key'\r", "is not encrypted"),
         ("[storage]\nkey_file = 'key'", "move it above"),
         ("encryption_key = 'key'", "no setting"),
     ] {
@@ -136,4 +138,17 @@ fn archiving_stops_only_for_a_setting_that_it_needs() {
         fs::write(repo.path("pgreel.toml"), format!("repo = 's3://bucket'\n{misplaced}")).unwrap();
         from_file.envs(keys).run(&push).code(1).stderr_has("there is no setting");
     }
+}
+
+#[test]
+fn a_stray_space_after_a_passphrase_is_named() {
+    let repo = Repo::new();
+    let pgreel = repo.pgreel.repo(repo.path("encrypted"));
+    pgreel.env("PGREEL_PASSPHRASE", "open sesame").run(["init", "--encrypt"]).success();
+    fs::write(repo.path("passphrase"), "open sesame \n").unwrap();
+    pgreel
+        .env("PGREEL_PASSPHRASE_FILE", repo.path("passphrase"))
+        .run(["status"])
+        .code(1)
+        .stderr_has("white space");
 }
