@@ -45,7 +45,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let options = Options {
         full: args.full,
         if_primary: args.if_primary,
-        contents: Contents::excluding(&args.exclude)?,
+        contents: Contents::excluding(args.exclude.iter().chain(settings.exclude()))?,
         max_rate: args.max_rate,
         wal_timeout: args.wal_timeout,
         cluster: settings.cluster_id()?,

@@ -81,10 +81,11 @@ impl Reader<'_> {
         loop {
             self.text = self.lines.join("\n");
             let Err(error) = DeTable::parse(&self.text) else { return };
-            // Something that is left open is noticed only further down.
+            // A bracket that is left open is noticed only further down, so the fault is where the sound lines end.
             let noticed = self.line_at(error.span().map_or(self.text.len(), |span| span.start));
-            let index = (0..noticed).rfind(|&index| !self.lines[index].is_empty());
-            let Some(index) = index.or_else(|| self.lines.iter().position(|line| !line.is_empty())) else {
+            let is_sound = |count: &usize| DeTable::parse(&self.lines[..*count].join("\n")).is_ok();
+            let sound = (0..noticed).rfind(is_sound).unwrap_or(0);
+            let Some(index) = (sound..self.lines.len()).find(|&index| !self.lines[index].is_empty()) else {
                 return;
             };
             let line = std::mem::take(&mut self.lines[index]);

@@ -94,6 +94,7 @@ fn archiving_stops_only_for_a_setting_that_it_needs() {
 
     for harmless in [
         &b"windw = '14 days'"[..],
+        b"exclude = ['dumps',\n  '*.bak'\n\nrepo = 'outranked'",
         b"window = 14 days\njobs = 0",
         b"window = \"14 days\nkeep = 'many'",
         b"retention = 7\ncodec = 'gzip'\ncluster = '?'\ndbname = []",
@@ -129,6 +130,8 @@ fn archiving_stops_only_for_a_setting_that_it_needs() {
     from_file.env("PGREEL_REPOO", "other").run(&push).code(1).stderr_has("did you mean PGREEL_REPO");
     fs::write(repo.path("pgreel.toml"), "repo = 'repo'\nrepo = 'other'").unwrap();
     from_file.run(&push).code(1).stderr_has("line 2");
+    fs::write(repo.path("pgreel.toml"), "exclude = ['dumps'\nrepo = 'repo'").unwrap();
+    from_file.run(&push).success().stderr_has("line 1");
     let keys = [
         ("AWS_ACCESS_KEY_ID", "id"),
         ("AWS_SECRET_ACCESS_KEY", "secret"),
