@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
 use pgreel_repo::backup::{BackupId, Entry, Node, PAGE_SIZE, Page};
-use pgreel_testkit::process::{self, Signal};
+use pgreel_testkit::process::{self, Background, Signal};
 use pgreel_testkit::{
     Cluster, Outcome, Pgreel, Postgres, Run, file_names, majors, newest, wait_for, wait_until,
 };
@@ -336,6 +336,23 @@ fn a_drill_fails_where_native_replay_does() {
 }
 
 #[test]
+fn a_row_that_its_index_lacks_fails_a_drill_even_in_a_closed_database() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).checksums(false).start();
+    server.sql("create database closed");
+    let path = server.sql_in(
+        "closed",
+        format!("create table t (n int primary key); insert into t values ({RARE_VALUE}); select pg_relation_filepath('t')"),
+    );
+    server.sql("alter database closed allow_connections false");
+    let real = repo.backup(&server, &[]);
+    repo.plant(&real, &path, alter_row);
+
+    repo.drill(&postgres, &[]).code(1).stderr_has("lacks matching index tuple");
+    assert_eq!(repo.cluster_status()["healthy"], false);
+}
+
+#[test]
 fn a_drill_that_could_not_run_records_nothing() {
     let (repo, postgres) = (Repo::new(), newest());
     let server = repo.archiving(&postgres).start();
@@ -411,13 +428,13 @@ fn merge_and_drill_follow_the_timeline_that_is_named() {
 }
 
 /// Starts a drill whose SQL check never ends, and returns it with its server's processes once that check runs.
-fn endless_drill(repo: &Repo, postgres: &Postgres) -> (Child, Vec<u32>) {
+fn endless_drill(repo: &Repo, postgres: &Postgres) -> (Background, Vec<u32>) {
     let sign = repo.path("checking");
     let sql = format!("copy (select 1) to '{sign}'; select pg_sleep(3600)");
     let mut command = repo.drill_command(&repo.pgreel, postgres.bindir(), &["--sql", &sql]);
-    let drill = command.stdout(Stdio::null()).spawn().unwrap();
+    let drill = Background(command.stdout(Stdio::null()).spawn().unwrap());
     wait_until("the check runs", || fs::remove_file(&sign).is_ok());
-    let server = process::descendants(drill.id());
+    let server = process::descendants(drill.0.id());
     assert!(!server.is_empty());
     (drill, server)
 }
@@ -430,10 +447,10 @@ fn a_signal_ends_a_drill_at_once_and_the_next_clears_what_a_killed_one_left() {
     let (mut killed, orphans) = endless_drill(&repo, &postgres);
     let (mut running, server) = endless_drill(&repo, &postgres);
     assert_eq!(repo.left_by_drills().len(), 2, "a drill leaves alone one that runs");
-    killed.kill().unwrap();
-    killed.wait().unwrap();
+    killed.0.kill().unwrap();
+    killed.0.wait().unwrap();
 
-    let ends_on = |drill: &mut Child, server: &[u32], signal| {
+    let ends_on = |Background(drill): &mut Background, server: &[u32], signal| {
         process::signal(drill.id(), signal);
         let status =
             wait_for("the drill ends", std::time::Duration::from_secs(60), || drill.try_wait().unwrap());
