@@ -85,7 +85,7 @@ pub fn read_back(cluster: &Cluster, parent: &Manifest, progress: &dyn Progress) 
         .remove(id)
         .or_else(|| unusable_packs.first().map(|pack| format!("it shares pack {pack}")));
     let problem = damage.map(|damage| {
-        refused!("backup {id} was found damaged, and a backup made from it would be too")
+        refused!("a part of backup {id} is missing or was found damaged, so nothing is built on it")
             .with_detail(damage)
             .with_hint("`pgreel backup` takes a sound one.")
     });

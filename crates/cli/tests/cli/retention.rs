@@ -202,6 +202,7 @@ fn space_is_freed_but_not_while_anything_kept_is_in_doubt() {
     repo.pgreel.run(["verify"]).code(1);
     flip(&pack, -100);
     fs::remove_file(packs.with_file_name("verifications").join("last")).unwrap();
+    fs::remove_dir_all(packs.with_file_name("broken-backups")).unwrap();
     assert_eq!(expire(&repo, &["--keep", "1"])["expired"], json!([]));
     repo.pgreel.run(["merge"]).code(1).stderr_has("missing or was found damaged");
     repo.pgreel.run(["verify"]).success();
@@ -210,6 +211,8 @@ fn space_is_freed_but_not_while_anything_kept_is_in_doubt() {
     fs::rename(shared, repo.path("away")).unwrap();
     repo.pgreel.run(["merge"]).code(1).stderr_has("missing");
     fs::rename(repo.path("away"), shared).unwrap();
+    // The merge has marked the backups that need the pack, and this clears the marks.
+    repo.pgreel.run(["verify"]).success();
 
     flip(repo.object(&second), -30);
     repo.pgreel.run(["expire", "--keep", "1"]).code(1).stderr_has("nothing is removed");
