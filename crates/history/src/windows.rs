@@ -33,7 +33,7 @@ pub struct TimelineStatus {
 }
 
 /// Every point from the start to the end can be recovered.
-#[derive(Debug, Serialize)]
+#[derive(Debug, PartialEq, Eq, Serialize)]
 pub struct Window {
     pub start_time: Timestamp,
     pub start_lsn: Lsn,

@@ -1,0 +1,58 @@
+//! A deterministic simulation of a cluster's life, on a store in memory and with no server.
+//!
+//! A seed decides a history: commits, archiving out of order, backups, merges, failovers, recoveries in place, stray
+//! copies, wrong clocks, damage, crashes and `expire`. The simulated servers write real WAL, and the real jobs look at
+//! it. The world remembers what truly happened, and the checks hold the jobs against that and against each other.
+
+mod backups;
+mod checks;
+mod retention;
+mod server;
+mod world;
+
+use std::fmt;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pgreel_base::parallel;
+
+pub use world::Tally;
+use world::World;
+
+/// A history in which a check failed.
+#[derive(Debug)]
+pub struct Failure {
+    pub seed: u64,
+    pub steps: Vec<String>,
+    pub problem: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.steps.iter().try_for_each(|step| writeln!(f, "  {step}"))?;
+        write!(
+            f,
+            "seed {0} failed: {1}\n  `cargo xtask simulate 1 --seed {0}` replays it alone.",
+            self.seed, self.problem
+        )
+    }
+}
+
+/// Lives through one seed's history, and gives its steps.
+pub fn run(seed: u64) -> Result<(Vec<String>, Tally), Failure> {
+    let mut world =
+        World::new(seed).map_err(|error| Failure { seed, steps: Vec::new(), problem: error.to_string() })?;
+    let problem = match catch_unwind(AssertUnwindSafe(|| world.live())) {
+        Ok(Ok(())) => return Ok((world.steps, world.tally)),
+        Ok(Err(error)) => format!("{error:#}"),
+        Err(_) => "a panic".into(),
+    };
+    Err(Failure { seed, steps: world.steps, problem })
+}
+
+/// Runs seeds on all cores, until one fails.
+pub fn run_all(seeds: Range<u64>) -> Result<Tally, Failure> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let tallies = parallel::map(seeds, cores, |seed| run(seed).map(|(_, tally)| tally))?;
+    Ok(tallies.into_iter().fold(Tally::default(), Tally::plus))
+}

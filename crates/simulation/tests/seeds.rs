@@ -1,0 +1,34 @@
+//! The part of the simulation that runs with every change.
+
+use pgreel_simulation::{Tally, run, run_all};
+
+#[test]
+fn status_planning_expire_and_verify_agree_on_2000_histories() {
+    let tally = run_all(0..2000).unwrap_or_else(|failure| panic!("{failure}"));
+    let Tally {
+        points_reached,
+        points_refused,
+        branches_refused,
+        points_kept,
+        backups_expired,
+        crashes,
+        faults_found,
+    } = tally;
+    let counts = [
+        points_reached,
+        points_refused,
+        branches_refused,
+        points_kept,
+        backups_expired,
+        crashes,
+        faults_found,
+    ];
+    assert!(counts.iter().all(|&count| count > 100), "a check had little to judge: {tally:?}");
+}
+
+#[test]
+fn a_seed_replays_alone() {
+    for seed in 0..20 {
+        assert_eq!(run(seed).unwrap(), run(seed).unwrap());
+    }
+}
