@@ -92,7 +92,7 @@ impl ClusterHistory {
         let known = self.inventory.timelines();
         let unreachable = |message: String| Error::new(ErrorKind::Unreachable, message);
         let timeline = match wanted {
-            Some(timeline) if known.contains(&timeline) => timeline,
+            Some(timeline) if known.contains(&timeline) || self.wal(timeline).is_some() => timeline,
             Some(timeline) => {
                 let list = known.iter().map(Timeline::to_string).collect::<Vec<_>>().join(", ");
                 return Err(unreachable(format!(

@@ -23,9 +23,8 @@ impl World {
     pub fn check_all(&mut self) -> Result<()> {
         let (history, status) = (ClusterHistory::take(&self.cluster)?, self.check_verify()?);
         for timeline in &status.timelines {
-            self.check_windows(&history, timeline).with_context(|| {
-                format!("on timeline {}, with {:#?}", timeline.timeline, timeline.windows)
-            })?;
+            self.steps.push(format!("timeline {} has the windows {:?}", timeline.timeline, timeline.windows));
+            self.check_windows(&history, timeline)?;
         }
         self.check_branch(&history, &status)?;
         self.check_outage(&history)

@@ -19,6 +19,8 @@ use pgreel_base::parallel;
 pub use world::Tally;
 use world::World;
 
+const MOST_FAILURES: usize = 20;
+
 /// A history in which a check failed.
 #[derive(Debug)]
 pub struct Failure {
@@ -50,9 +52,25 @@ pub fn run(seed: u64) -> Result<(Vec<String>, Tally), Failure> {
     Err(Failure { seed, steps: world.steps, problem })
 }
 
-/// Runs seeds on all cores, until one fails.
+/// Runs seeds on all cores. Fails with the shortest history that does, and names the others.
 pub fn run_all(seeds: Range<u64>) -> Result<Tally, Failure> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let tallies = parallel::map(seeds, cores, |seed| run(seed).map(|(_, tally)| tally))?;
-    Ok(tallies.into_iter().fold(Tally::default(), Tally::plus))
+    let (mut tally, mut failures) = (Tally::default(), Vec::new());
+    parallel::ordered(seeds, cores, run, |outcomes| {
+        for outcome in outcomes {
+            match outcome {
+                Ok((_, more)) => tally = tally.plus(more),
+                Err(failure) if failures.len() < MOST_FAILURES => failures.push(failure),
+                Err(_) => break,
+            }
+        }
+    });
+    failures.sort_by_key(|failure| failure.steps.len());
+    let mut failures = failures.into_iter();
+    let Some(mut shortest) = failures.next() else { return Ok(tally) };
+    for other in failures {
+        shortest.problem +=
+            &format!("\n  seed {} too: {}", other.seed, other.problem.lines().next().unwrap_or_default());
+    }
+    Err(shortest)
 }

@@ -122,7 +122,8 @@ impl World {
 
     /// Lets up to so many seconds pass.
     pub fn wait(&mut self, seconds: u64) {
-        self.pass(Duration::from_millis(self.random.u64(1..seconds * 1000)));
+        let duration = Duration::from_millis(self.random.u64(1..seconds * 1000));
+        self.pass(duration);
     }
 
     pub fn pass(&mut self, duration: Duration) {

@@ -144,14 +144,15 @@ impl Plan {
         Ok(())
     }
 
-    /// A promotion from this timeline, or a later backup on it, proves that WAL is missing from the archive's end.
+    /// A promotion from or to this timeline, or a later backup on it, proves that WAL is missing from the archive's end.
     fn proof_of_more_wal(&self, history: &ClusterHistory) -> Option<Obstacle> {
         let (timeline, reached) = (self.wal.timeline(), self.survey.reached);
-        for child in history.timelines.iter().filter(|child| child.timeline() > timeline) {
-            let Some(span) = child.history.span(timeline) else { continue };
+        let children = history.timelines.iter().filter(|child| child.timeline() > timeline);
+        let forks = children.filter_map(|child| Some((child.history.span(timeline)?.end, child.timeline())));
+        for (fork, began) in forks.chain([(self.wal.fork(), timeline)]) {
             // The position of a fork may lie a page header beyond the end of the last record.
-            if span.end.0 > reached.0 + LongPageHeader::LEN as u64 {
-                return Some(Obstacle::ForkBeyond(span.end, child.timeline()));
+            if fork.0 > reached.0 + LongPageHeader::LEN as u64 {
+                return Some(Obstacle::ForkBeyond(fork, began));
             }
         }
         let mut backups = history.inventory.backups.iter();

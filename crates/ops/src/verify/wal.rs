@@ -45,7 +45,8 @@ pub(super) fn check(check: &Check, history: &mut ClusterHistory, objects: &[Obje
     }
     tails(check, history)?;
     damage.extend(history.timelines.iter().flat_map(|line| line.damaged_tails()));
-    (history.damage, history.minimal_wal) = (damage, minimal_wal);
+    history.damage = damage;
+    history.minimal_wal.extend(minimal_wal);
     Ok(())
 }
 
