@@ -93,22 +93,28 @@ impl ClusterHistory {
                 later.filter(|later| self.wal(later.end_timeline).is_some_and(|wal| wal.leads_from(backup)));
             let limit = same_line.map_or(now, |later| later.time.min(now));
             let mut time = instant(wal_time(backup.time));
-            if time.duration_since(limit) > CLOCK_TOLERANCE
-                && let Some(wal) = self.timelines.iter().find(|wal| wal.leads_from(backup))
-            {
-                let mut latest = None;
-                let walked = wal.walk(wal.numbers(backup.start_lsn..backup.end_lsn), |stretch| {
-                    latest = latest.max(stretch.facts.latest_time());
-                    Ok(ControlFlow::<()>::Continue(()))
-                })?;
-                if let (WalkEnd::Finished, Some(latest)) = (walked, latest) {
-                    time = time.min(instant(latest));
-                }
+            if time.duration_since(limit) > CLOCK_TOLERANCE {
+                time = time.min(self.logged_time_of(backup)?.unwrap_or(time));
             }
             backups[index].time = time;
         }
         self.inventory.backups = backups;
         Ok(())
+    }
+
+    /// The latest time in the segments that hold a backup's own WAL, unless those are lost.
+    fn logged_time_of(&self, backup: &BackupInfo) -> Result<Option<jiff::Timestamp>> {
+        for wal in self.timelines.iter().filter(|wal| wal.leads_from(backup)) {
+            let mut latest = None;
+            let walked = wal.walk(wal.numbers(backup.start_lsn..backup.end_lsn), |stretch| {
+                latest = latest.max(stretch.facts.latest_time());
+                Ok(ControlFlow::<()>::Continue(()))
+            })?;
+            if matches!(walked, WalkEnd::Finished) {
+                return Ok(latest.map(instant));
+            }
+        }
+        Ok(None)
     }
 
     /// What is known to stop recovery inside stored segments of this timeline, in order. Each has the bytes that it spoils.

@@ -182,7 +182,8 @@ fn windows(
         }
     }
     let mut windows = Vec::new();
-    for ((from, to), backups) in starts {
+    for ((from, to), mut backups) in starts {
+        backups.sort_by_key(|backup| backup.end_lsn);
         let key = (wal.segment(*wal.numbers(from..to).end()), to);
         let end = ends.get(&key).copied().map_or_else(|| last_point(wal, from..to), Ok)?;
         ends.insert(key, end);

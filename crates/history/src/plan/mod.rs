@@ -129,7 +129,7 @@ impl Plan {
                 self.survey.latest_time.is_some_and(|latest| instant(latest) >= time)
                     || backups.any(|backup| {
                         backup.time >= time
-                            && backup.end_lsn <= self.survey.reached
+                            && (self.backup.end_lsn..=self.survey.reached).contains(&backup.end_lsn)
                             && self.wal.leads_from(backup)
                     })
             }
