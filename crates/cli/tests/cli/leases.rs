@@ -9,13 +9,13 @@ use std::time::{Duration, SystemTime};
 use pgreel_repo::backup::BackupId;
 use pgreel_repo::{Hold, Note, Work};
 use pgreel_testkit::process::{Background, Signal, descendants, signal};
-use pgreel_testkit::{Miniature, Run, command, file_names, wait_until};
+use pgreel_testkit::{Miniature, Run, command, file_names, newest, wait_until};
 use pgreel_wal::Lsn;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::policies::{open, store_miniature};
-use crate::support::{Repo, files_under};
+use crate::support::{Repo, files_under, mark, marks};
 
 fn folder(repo: &Repo, name: &str) -> PathBuf {
     repo.object("cluster").with_file_name(name)
@@ -174,4 +174,33 @@ fn an_expire_that_was_killed_in_a_container_delays_a_restore_only_briefly() {
     wait_until("the restore ends", || restore.0.try_wait().unwrap().is_some());
     let log = fs::read_to_string(repo.path("log")).unwrap();
     assert!(restore.0.wait().unwrap().success() && log.contains("waiting for expire"), "{log}");
+}
+
+#[test]
+fn a_restored_directory_holds_its_wal_until_recovery_ends_or_for_three_days() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).start();
+    let first = repo.backup(&server, &[]);
+    let xid = mark(&server, 1);
+    let segment = server.archive_now();
+    let restore = || repo.restore(&postgres, &["--backup", &first, "--xid", &xid, "--replay", "postgres"]).0;
+    let (mut started, mut forgotten) = (restore(), restore());
+    repo.backup(&server, &[]);
+    let expire = || repo.pgreel.json(["expire", "--keep", "1"]);
+    let report = expire();
+    assert!(report["expired"] == json!([first]) && report["held_wal"][1].is_object(), "{report}");
+
+    started.recover();
+    assert_eq!(marks(&started), "1");
+    wait_until("its hold is released", || file_names(&folder(&repo, "holds")).len() == 1);
+    for (hours, is_held) in [(71, true), (73, false)] {
+        let hold = File::open(files_under(&folder(&repo, "holds")).remove(0)).unwrap();
+        hold.set_modified(SystemTime::now() - Duration::from_hours(hours)).unwrap();
+        assert_eq!(expire()["removed_segments"] == 0, is_held);
+    }
+    repo.pgreel
+        .run(["wal", "fetch", &segment, &repo.path("fetched")])
+        .code(126)
+        .stderr_has("`pgreel expire`");
+    assert!(forgotten.try_recover().is_none() && forgotten.log().contains("`pgreel expire`"));
 }

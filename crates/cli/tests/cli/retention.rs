@@ -64,21 +64,24 @@ fn a_running_backup_keeps_its_parent_its_packs_and_its_wal() {
     let server = repo.archiving(&postgres).start();
     let older = [1, 2].map(|n| (mark(&server, n), repo.backup(&server, &[])).1);
     let mut backup = repo.pgreel.server(&server).command();
-    let mut running = Background(backup.args(["backup", "--max-rate", "16MB"]).spawn().unwrap());
-    server.wait_until("exists (select from pg_stat_progress_basebackup where backup_streamed > 0)");
+    let mut running = Background(backup.args(["backup", "--max-rate", "4MB"]).spawn().unwrap());
+    let draft = repo.object("cluster").with_file_name("draft");
+    wait_until("the backup has a draft", || draft.exists());
     signal(running.0.id(), Signal::SIGSTOP);
+    let meanwhile = repo.backup(&server, &["--full"]);
 
     // As from another host, which shares nothing but the repository.
     let elsewhere = repo.pgreel.envs([("HOME", repo.path("other")), ("TMPDIR", repo.path("other"))]);
-    let objects =
-        || files_under(&repo.root()).into_iter().filter(|path| !path.to_str().unwrap().contains("/."));
-    let before: Vec<_> = objects().collect();
-    elsewhere.run(["expire", "--keep", "1"]).success().stdout_has("other work is running: backup");
-    assert!(before.iter().all(|path| path.exists()));
+    elsewhere
+        .run(["expire", "--keep", "1"])
+        .success()
+        .stdout_has("other work is running: backup")
+        .stdout_has(&format!("{}  expired", older[0]))
+        .stdout_has(&format!("{}  kept: in use", older[1]));
     signal(running.0.id(), Signal::SIGCONT);
     assert!(running.0.wait().unwrap().success());
 
-    assert_eq!(expire(&repo, &["--keep", "1"])["expired"], json!(older));
+    assert_eq!(expire(&repo, &["--keep", "1"])["expired"], json!([older[1], meanwhile]));
     assert_healthy(&repo);
     assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
 }
