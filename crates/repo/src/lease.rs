@@ -256,11 +256,6 @@ impl Lease {
         if self.is_held() { step() } else { Err(lapsed()) }
     }
 
-    /// Fails unless the lease has been held without a break.
-    pub fn confirm(&self) -> Result<()> {
-        self.while_held(|| Ok(()))
-    }
-
     /// The store's time when this lease was last written, and the other work that is running on this cluster's data.
     /// Removes the leases of work that is not.
     pub fn others(&self) -> Result<(Timestamp, Vec<Holder>)> {

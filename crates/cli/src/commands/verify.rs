@@ -8,6 +8,7 @@ use crate::output::{self, Progress, bytes, counted};
 use crate::settings::Settings;
 
 pub fn run(settings: &Settings) -> Result<ExitCode> {
+    crate::signals::exit_on_signal()?;
     let report = verify(&settings.repository()?, settings.cluster_id()?, &Progress::new())?;
     output::report(settings.json(), &report, describe)?;
     Ok(if report.sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
