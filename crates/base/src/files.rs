@@ -11,6 +11,14 @@ pub fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Makes the names in a folder durable. Like PostgreSQL, it accepts a file system that has no way to, such as CIFS.
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    match std::fs::File::open(path)?.sync_all() {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        other => other,
+    }
+}
+
 /// A text file as an editor may have saved it: UTF-8, or whatever its byte-order mark says.
 pub fn read_text(path: &Path) -> io::Result<String> {
     match encoding_rs::UTF_8.decode(&std::fs::read(path)?) {

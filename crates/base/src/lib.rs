@@ -9,7 +9,7 @@ pub mod parallel;
 
 pub use aligned::aligned;
 pub use error::{Error, ErrorKind, Result, unless_lost};
-pub use files::{if_there, read_text};
+pub use files::{if_there, read_text, sync_folder};
 
 /// Is told how long work is getting on.
 pub trait Progress: Sync {

@@ -208,7 +208,10 @@ impl Cluster {
     }
 
     pub(crate) fn list(&self, folder: impl fmt::Display) -> Result<Vec<Listed>> {
-        Ok(self.shared().store.list(&self.key(folder))?.objects)
+        let mut objects = self.shared().store.list(&self.key(folder))?.objects;
+        // NFS and file managers leave hidden files, and no object's name begins with a dot.
+        objects.retain(|object| !object.name.starts_with('.'));
+        Ok(objects)
     }
 
     pub(crate) fn delete(&self, rest: impl fmt::Display) -> Result<()> {

@@ -38,11 +38,17 @@ impl Repository {
         let location = &options.location;
         prepare_empty(&*store, location)?;
         if !has_put_if_absent(&*store)? {
+            let hint = match location {
+                Location::Bucket { .. } => {
+                    "use a store, or a newer version of this one, that supports conditional writes."
+                }
+                _ => {
+                    "use a file system with hard links or RENAME_NOREPLACE. For a mounted bucket, give the bucket's own address."
+                }
+            };
             return Err(refused!("{location} cannot create an object only if it is absent")
                 .with_detail("pgreel relies on that to keep archived files from being replaced.")
-                .with_hint(
-                    "use a store, or a newer version of this one, that supports conditional writes.",
-                ));
+                .with_hint(hint));
         }
         let keyring =
             encryption.as_ref().map(|(master, passphrase)| Keyring::lock(master, passphrase)).transpose()?;
@@ -91,8 +97,13 @@ fn prepare_empty(store: &dyn Store, location: &Location) -> Result<()> {
 fn has_put_if_absent(store: &dyn Store) -> Result<bool> {
     let key = format!("{PROBE}{}", hex::encode(random::<8>()));
     let (first, second) = (Bytes::from_static(b"first"), Bytes::from_static(b"second"));
-    store.replace(&key, first.clone())?;
-    let probe = || Ok(store.refuses_to_overwrite(&key, second)? && store.get(&key, None)? == Some(first));
+    let probe = || {
+        if store.try_create(&key, first.clone())?.is_none() {
+            // Only a plain write shows that it was the condition which the store turned down.
+            return store.replace(&key, first).map(|()| false);
+        }
+        Ok(!store.create(&key, second)? && store.get(&key, None)? == Some(first))
+    };
     let (outcome, removed): (Result<bool>, _) = (probe(), store.try_delete(&key));
     outcome.and_then(|has_it| removed.map(|_| has_it))
 }

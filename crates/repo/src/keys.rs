@@ -1,12 +1,12 @@
 //! The master key of an encrypted repository, and the two ways to get it: a key file or the passphrase.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use argon2::{Algorithm, Argon2, Params, Version};
-use pgreel_base::{Error, Result, random, refused};
+use pgreel_base::{Error, Result, random, refused, sync_folder};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
@@ -68,7 +68,7 @@ impl MasterKey {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
         writeln!(file, "{KEY_FILE_PREFIX}{}", *Zeroizing::new(hex::encode(self.bytes())))?;
         file.sync_all()?;
-        File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
+        sync_folder(std::path::absolute(path)?.parent().unwrap_or(path))
     }
 }
 

@@ -18,6 +18,7 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::backup::BackupId;
+use crate::notes::host_name;
 use crate::{Cluster, Note};
 
 /// Others ignore a lease that has not been renewed for this long.
@@ -118,10 +119,6 @@ fn pid_space() -> Option<String> {
     Some(format!("{} {}", boot.trim(), std::fs::read_link("/proc/self/ns/pid").ok()?.display()))
 }
 
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Renewed in the background, and given up when dropped.
 pub struct Lease {
     state: Arc<State>,
@@ -190,8 +187,7 @@ impl Cluster {
     fn holder_of(&self, name: &str, age: Option<SignedDuration>) -> Result<Option<Holder>> {
         // A lease from the future was written before the store's clock was set back.
         let age = age.unwrap_or_default().unsigned_abs();
-        // NFS leaves hidden files for those that were removed while open.
-        if name.starts_with('.') || age.as_secs() > LIFETIME_SECONDS.into() {
+        if age.as_secs() > LIFETIME_SECONDS.into() {
             return Ok(None);
         }
         Ok(self.note::<Holder>(name)?.filter(|holder| age <= holder.lifetime() && !holder.is_known_dead()))

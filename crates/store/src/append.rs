@@ -10,12 +10,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use pgreel_base::Result;
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use pgreel_base::{Result, if_there, sync_folder};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use tempfile::NamedTempFile;
 
 use super::Appender;
-use super::directory::{Directory, STAGED, failed};
+use super::directory::{Directory, STAGED, failed, name_if_free};
 
 /// Larger writes would make the kernel cache the file in large pieces, which are slow to change a little.
 const ZEROS: [u8; 8192] = [0; 8192];
@@ -48,7 +48,7 @@ impl FileAppender {
             directory.folder(&folder)?;
             let mut spare = tempfile::Builder::new().prefix(STAGED).tempfile_in(&folder)?;
             (0..capacity).step_by(ZEROS.len()).try_for_each(|_| spare.as_file_mut().write_all(&ZEROS))?;
-            spare.as_file().sync_all()?;
+            spare.as_file().sync_data()?;
             Ok(spare)
         }));
     }
@@ -69,8 +69,8 @@ impl FileAppender {
         };
         spare.as_file().write_all_at(content, 0)?;
         spare.as_file().sync_data()?;
-        let file = spare.persist_noclobber(&path).map_err(|failure| failure.error)?;
-        File::open(&self.folder)?.sync_all()?;
+        let file = name_if_free(spare, &path)?;
+        sync_folder(&self.folder)?;
         self.order_spare();
         Ok(Current { file, path, len: content.len() as u64 })
     }
@@ -91,7 +91,7 @@ impl Appender for FileAppender {
             current.file.write_all_at(content, current.len)?;
             current.file.sync_data()?;
             // Writing to a deleted file succeeds.
-            if links(&current.file)? == 0 {
+            if !current.has_its_name()? {
                 return Err(io::Error::other("it was removed while in use"));
             }
             Ok(())
@@ -107,10 +107,15 @@ impl Appender for FileAppender {
     }
 }
 
-/// Asks for nothing else. Once a file's times have been looked at, Linux gives the next write a new one, and the sync
-/// after it then has the inode to write as well.
-fn links(file: &File) -> io::Result<u32> {
-    Ok(statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::NLINK)?.stx_nlink)
+impl Current {
+    /// The link count alone does not tell: NFS keeps a removed file under a hidden name for as long as it is open.
+    ///
+    /// It asks for nothing else. Once a file's times have been looked at, Linux gives the next write a new one, and the
+    /// sync after it then has the inode to write as well.
+    fn has_its_name(&self) -> io::Result<bool> {
+        let found = statx(CWD, &self.path, AtFlags::empty(), StatxFlags::NLINK).map_err(io::Error::from);
+        Ok(if_there(found)?.is_some_and(|file| file.stx_nlink > 0))
+    }
 }
 
 impl Drop for FileAppender {

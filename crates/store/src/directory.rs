@@ -15,9 +15,10 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use pgreel_base::{Error, Result, if_there, lock, refused};
+use pgreel_base::{Error, Result, if_there, lock, refused, sync_folder};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use rustix::io::Errno;
+use tempfile::NamedTempFile;
 
 use super::append::FileAppender;
 use super::{Appender, Listed, Listing, Store};
@@ -50,7 +51,7 @@ impl SharedSync {
         let mut completed = lock(&self.completed);
         if *completed < ticket {
             let covered = self.requested.load(SeqCst);
-            File::open(folder)?.sync_all()?;
+            sync_folder(folder)?;
             *completed = covered;
         }
         Ok(())
@@ -121,10 +122,14 @@ impl Directory {
         })?;
         staged.as_file_mut().write_all(content)?;
         staged.as_file().sync_data()?;
-        let stored = match if overwrite { staged.persist(path) } else { staged.persist_noclobber(path) } {
+        let stored = match if overwrite {
+            staged.persist(path).map_err(Into::into)
+        } else {
+            name_if_free(staged, path)
+        } {
             Ok(_) => true,
-            Err(failure) if failure.error.kind() == ErrorKind::AlreadyExists => false,
-            Err(failure) => return Err(failure.error),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => false,
+            Err(error) => return Err(error),
         };
         sync.sync(folder)?;
         Ok(stored)
@@ -136,7 +141,7 @@ impl Store for Directory {
         let make = || {
             let new: Vec<&Path> = self.root.ancestors().take_while(|path| !path.exists()).collect();
             DirBuilder::new().recursive(true).mode(0o700).create(&self.root)?;
-            new.iter().filter_map(|path| path.parent()).try_for_each(|parent| File::open(parent)?.sync_all())
+            new.iter().filter_map(|path| path.parent()).try_for_each(sync_folder)
         };
         make().map_err(failed("create", &self.root))
     }
@@ -157,6 +162,14 @@ impl Store for Directory {
 
     fn create(&self, key: &str, content: Bytes) -> Result<bool> {
         self.put(key, &content, false)
+    }
+
+    fn try_create(&self, key: &str, content: Bytes) -> Result<Option<bool>> {
+        let path = self.root.join(key);
+        match self.write_file(&path, &content, false) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            other => other.map(Some).map_err(failed("write", &path)),
+        }
     }
 
     fn replace(&self, key: &str, content: Bytes) -> Result<()> {
@@ -186,7 +199,7 @@ impl Store for Directory {
         let path = self.root.join(key);
         let sync = || {
             File::open(&path)?.sync_data()?;
-            File::open(path.parent().unwrap_or(&self.root))?.sync_all()
+            sync_folder(path.parent().unwrap_or(&self.root))
         };
         Ok(if_there(sync()).map_err(failed("sync", &path))?.is_some())
     }
@@ -234,6 +247,20 @@ impl Store for Directory {
     }
 }
 
+/// Renames with `RENAME_NOREPLACE`, or else makes a hard link. Fails as unsupported if the file system has neither.
+pub(super) fn name_if_free(staged: NamedTempFile, path: &Path) -> io::Result<File> {
+    staged.persist_noclobber(path).map_err(|failure| match Errno::from_io_error(&failure.error) {
+        // This user has just made a file in the folder, so it is no matter of permissions.
+        Some(Errno::PERM | Errno::NOTSUP | Errno::NOSYS) => {
+            let error = refused!("the file system has neither hard links nor RENAME_NOREPLACE")
+                .with_detail("pgreel relies on one of them to keep archived files from being replaced.")
+                .with_hint("use another file system. For a mounted bucket, give the bucket's own address.");
+            io::Error::new(ErrorKind::Unsupported, error)
+        }
+        _ => failure.error,
+    })
+}
+
 fn read_folder(path: &Path) -> io::Result<Listing> {
     let mut listing = Listing::default();
     for entry in if_there(fs::read_dir(path))?.into_iter().flatten() {
@@ -250,9 +277,7 @@ fn read_folder(path: &Path) -> io::Result<Listing> {
             listing.objects.push(Listed { name, size: metadata.len(), modified });
         }
     }
-    listing.folders.sort_unstable();
-    listing.objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    Ok(listing)
+    Ok(listing.sorted())
 }
 
 pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -62,10 +62,9 @@ pub trait Store: Send + Sync {
     /// is whole and durable afterwards.
     fn create(&self, key: &str, content: Bytes) -> Result<bool>;
 
-    /// Tries to [`create`](Self::create) an object whose key is taken, and says whether the store stood by the
-    /// condition. Some that speak S3 ignore it, and some answer that they do not implement it.
-    fn refuses_to_overwrite(&self, key: &str, content: Bytes) -> Result<bool> {
-        Ok(!self.create(key, content)?)
+    /// Like [`create`](Self::create), but `None` if the store says that it has no way to create only if absent.
+    fn try_create(&self, key: &str, content: Bytes) -> Result<Option<bool>> {
+        self.create(key, content).map(Some)
     }
 
     /// Stores an object atomically and durably, over whatever is there.

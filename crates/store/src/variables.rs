@@ -8,14 +8,8 @@ use std::process::Command;
 use std::str::FromStr;
 use std::sync::Arc;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Variables(Arc<BTreeMap<OsString, OsString>>);
-
-impl Default for Variables {
-    fn default() -> Variables {
-        Variables::new(std::env::vars_os())
-    }
-}
 
 impl Variables {
     pub(crate) fn new(all: impl IntoIterator<Item = (OsString, OsString)>) -> Variables {

@@ -1,4 +1,4 @@
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
@@ -76,7 +76,7 @@ fn write(directory: &Path, path: &Path, module: &[u8]) -> std::io::Result<()> {
     staged.as_file().set_permissions(Permissions::from_mode(0o755))?;
     staged.as_file().sync_all()?;
     staged.persist(path)?;
-    File::open(directory)?.sync_all()
+    pgreel_base::sync_folder(directory)
 }
 
 /// Under sudo the server usually refuses the connection, and `pg_config` has to do.

@@ -57,7 +57,7 @@ fn convert(
     staged
         .persist(&destination)
         .map_err(|failure| failure.error)
-        .and_then(|_| File::open(folder)?.sync_all())
+        .and_then(|_| pgreel_base::sync_folder(folder))
         .with_context(cannot_write)?;
     output::report(settings.json(), &report, |report| {
         format!("{} -> {}", bytes(report.input_bytes), bytes(report.output_bytes))

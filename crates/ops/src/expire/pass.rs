@@ -242,6 +242,9 @@ fn remove_manifests(remover: &Remover, history: &ClusterHistory, expired: &[&Obj
 
 /// Removes the notes about backups and packs that are no longer there.
 fn remove_stale_notes(remover: &Remover) -> Result<()> {
+    // Hosts that may not delete leave these.
+    remover.act(|| remover.cluster.remove_voids::<Holder>())?;
+    remover.act(|| remover.cluster.remove_voids::<WalHold>())?;
     let backups = remover.cluster.backup_ids()?;
     let is_gone = |name: &str| name.parse().is_ok_and(|id| !backups.contains(&id));
     remover.remove_notes::<Confirmation>(is_gone)?;

@@ -247,8 +247,9 @@ impl Cluster {
         from_binary(&key, &self.shared().decode_all(&object, MAX_LEN)?)
     }
 
+    /// Credentials that may not delete leave an empty one.
     pub fn delete_draft(&self) -> Result<()> {
-        self.delete(DRAFT)
+        if self.shared().store.try_delete(&self.key(DRAFT))? { Ok(()) } else { self.save_draft(&[]) }
     }
 }
 

@@ -172,3 +172,8 @@ pub fn is_trusted(backup: &BackupInfo, confirmed: &BTreeSet<BackupId>) -> bool {
 pub fn readable<N: Note>(cluster: &Cluster, name: &str) -> Result<Option<N>> {
     Ok(pgreel_base::unless_lost(cluster.note(name))?.flatten())
 }
+
+/// For a note that says where it came from.
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}

@@ -8,8 +8,7 @@ use pgreel_base::{Result, random};
 use pgreel_wal::{Lsn, Segment};
 use serde::{Deserialize, Serialize};
 
-use crate::lease::host_name;
-use crate::notes::{self, Horizon, LAST};
+use crate::notes::{self, Horizon, LAST, host_name};
 use crate::{Cluster, Note};
 
 /// `expire` keeps this WAL, on every timeline, until recovery ends or for [`WalHold::LIFETIME`].

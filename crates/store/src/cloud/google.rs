@@ -34,7 +34,8 @@ pub(super) fn connect(bucket: &str, options: &StoreOptions) -> Result<Client> {
     let build = |builder: GoogleCloudStorageBuilder, transport| {
         builder.with_http_connector(transport).build().map_err(|error| refused!("{error}"))
     };
+    let logs_in_as_machine = SECRETS.iter().all(|key| builder.get_config_value(key).is_none());
     let credentials = build(builder.clone(), transport.for_credentials())?.credentials().clone();
     let store = build(builder.with_credentials(credentials), transport.clone())?;
-    Ok(Client::new(store, transport))
+    Ok(Client { logs_in_as_machine, ..Client::new(store, transport) })
 }

@@ -62,12 +62,20 @@ struct Client {
     transport: Transport,
     /// Only on S3.
     versions: Option<aws::Versions>,
+    /// Whether it logs in as the machine, for want of any other credentials.
+    logs_in_as_machine: bool,
     made: Instant,
 }
 
 impl Client {
     fn new(store: impl ObjectStore, transport: Transport) -> Client {
-        Client { store: Box::new(store), transport, versions: None, made: Instant::now() }
+        Client {
+            store: Box::new(store),
+            transport,
+            versions: None,
+            logs_in_as_machine: false,
+            made: Instant::now(),
+        }
     }
 
     async fn run<T>(&self, request: &impl AsyncFn(&Client) -> object_store::Result<T>) -> Result<T, Failure> {
@@ -118,9 +126,18 @@ impl Cloud {
     }
 
     fn run<T>(&self, request: impl AsyncFn(&Client) -> object_store::Result<T>) -> Result<T, Failure> {
+        self.run_expecting(|_| false, request)
+    }
+
+    /// A refusal that `is_expected` is no reason to log in again.
+    fn run_expecting<T>(
+        &self,
+        is_expected: fn(&Failure) -> bool,
+        request: impl AsyncFn(&Client) -> object_store::Result<T>,
+    ) -> Result<T, Failure> {
         let client = lock(&self.client).clone();
         let first = match self.runtime.block_on(client.run(&request)) {
-            Err(failure) if failure.may_be_stale_login() => failure,
+            Err(failure) if failure.may_be_stale_login() && !is_expected(&failure) => failure,
             other => return other,
         };
         let Some(newer) = self.newer_than(&client) else { return Err(first) };
@@ -133,6 +150,8 @@ impl Cloud {
         let mut current = lock(&self.client);
         if Arc::ptr_eq(&current, turned_away) && current.made.elapsed() >= FRESH {
             match (self.log_in)() {
+                // A profile's file is empty for a moment while it is rewritten.
+                Ok(client) if client.logs_in_as_machine && !current.logs_in_as_machine => {}
                 Ok(client) => *current = Arc::new(client),
                 // A file may be half written. The next refusal leads here again.
                 Err(error) => tracing::debug!("cannot read the credentials again: {error}"),
@@ -163,7 +182,7 @@ impl Cloud {
 
     fn remove(&self, key: &str) -> Result<(), Failure> {
         let path = self.path(key);
-        match self.run(async |client| client.store.delete(&path).await) {
+        match self.run_expecting(Failure::is_forbidden, async |client| client.store.delete(&path).await) {
             Err(failure) if failure.is_missing_object() => Ok(()),
             other => other,
         }
@@ -175,6 +194,18 @@ impl Cloud {
         self.run(async |client| {
             client.store.put_opts(&path, content.clone().into(), options.clone()).await.map(drop)
         })
+    }
+
+    fn write_if_absent(&self, key: &str, content: &Bytes) -> Result<bool, Failure> {
+        match self.write(key, content, PutMode::Create) {
+            Ok(()) => Ok(true),
+            // A retry after a lost reply collides with its own write, which the salt in each object tells apart.
+            Err(failure) if failure.is_taken() && failure.repeated => {
+                Ok(self.read(key, None, None)? == content)
+            }
+            Err(failure) if failure.is_taken() => Ok(false),
+            Err(failure) => Err(failure),
+        }
     }
 
     fn failed(&self, action: &'static str, key: &str, failure: &Failure) -> Error {
@@ -203,23 +234,13 @@ impl Store for Cloud {
     }
 
     fn create(&self, key: &str, content: Bytes) -> Result<bool> {
-        match self.write(key, &content, PutMode::Create) {
-            Ok(()) => Ok(true),
-            // A retry after a lost reply collides with its own write, which the salt in each object tells apart.
-            Err(failure) if failure.is_taken() && failure.repeated => match self.get(key, None)? {
-                Some(stored) => Ok(stored == content),
-                None => Err(self.failed("write", key, &failure)),
-            },
-            Err(failure) if failure.is_taken() => Ok(false),
-            Err(failure) => Err(self.failed("write", key, &failure)),
-        }
+        self.write_if_absent(key, &content).map_err(|failure| self.failed("write", key, &failure))
     }
 
-    fn refuses_to_overwrite(&self, key: &str, content: Bytes) -> Result<bool> {
-        match self.write(key, &content, PutMode::Create) {
-            Err(failure) if failure.is_taken() => Ok(true),
-            Err(failure) if !failure.is_not_implemented() => Err(self.failed("write", key, &failure)),
-            _ => Ok(false),
+    fn try_create(&self, key: &str, content: Bytes) -> Result<Option<bool>> {
+        match self.write_if_absent(key, &content) {
+            Err(failure) if failure.is_not_implemented() => Ok(None),
+            other => other.map(Some).map_err(|failure| self.failed("write", key, &failure)),
         }
     }
 

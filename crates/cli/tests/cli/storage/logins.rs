@@ -164,3 +164,22 @@ fn synchronous_commits_go_on_once_expired_keys_are_replaced() {
     receiver.catch_up_with(&server);
     receiver.stop(Signal::SIGTERM);
 }
+
+#[test]
+fn a_profile_that_is_being_rewritten_is_no_reason_to_act_as_the_machine() {
+    let bucket = Bucket::new();
+    let (pgreel, instance) = without_keys(&bucket);
+    let (id, secret) = (Minio::ACCESS_KEY, Minio::SECRET_KEY);
+    let path = bucket.write(
+        ".aws/credentials",
+        &format!("[default]\naws_access_key_id = {id}\naws_secret_access_key = {secret}\n"),
+    );
+    // The delay makes the keys old enough to be read again.
+    let mut faults = [Fault::Delay(std::time::Duration::from_millis(1100)), Fault::ExpiredToken].into_iter();
+    bucket.proxy.inject(move |_| {
+        fs::write(&path, "").unwrap();
+        faults.next()
+    });
+    pgreel.repo(bucket.minio.url("second")).run(["init"]).code(1).stderr_has("ExpiredToken");
+    assert_eq!(instance.requests(), 0);
+}

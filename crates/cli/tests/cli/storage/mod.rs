@@ -4,6 +4,7 @@ mod conformance;
 mod copies;
 mod encryption;
 mod logins;
+mod mounts;
 mod outages;
 mod protection;
 mod settings;

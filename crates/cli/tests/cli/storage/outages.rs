@@ -140,6 +140,10 @@ fn a_push_takes_two_round_trips() {
     });
     bucket.pgreel.run(miniature.push(1..2)).success();
     assert_eq!(bucket.proxy.history().len() - before - bucket.proxy.faults_injected(), 4);
+    // A request whose failure is tolerated would not be among those.
+    let history = bucket.proxy.history().split_off(before);
+    let targets: std::collections::HashSet<_> = history.iter().map(|(request, _)| &request.target).collect();
+    assert_eq!(targets.len(), 4, "{targets:#?}");
 }
 
 /// Turns away requests for one segment until a later one is asked for, which takes transfers that run side by side.

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use pgreel_testkit::{Cluster, Fault, FaultyProxy, Miniature, Minio, Run, newest, scratch, wait_until};
+use pgreel_testkit::process::Signal;
+use pgreel_testkit::{
+    Cluster, Fault, FaultyProxy, Miniature, Minio, Pgreel, Receiver, Run, newest, scratch, wait_until,
+};
 
 use super::Bucket;
 use crate::support::{binary, mark, marks};
@@ -36,6 +39,41 @@ fn moment() -> jiff::Timestamp {
     let next = jiff::Timestamp::now().as_second() + 1;
     wait_until("the second is over", || jiff::Timestamp::now().as_second() > next);
     jiff::Timestamp::from_second(next).unwrap()
+}
+
+#[track_caller]
+fn quietly(pgreel: &Pgreel, args: &[&str]) {
+    let outcome = pgreel.run(args).success();
+    assert!(!outcome.stderr.contains("warning") && !outcome.stderr.contains("interrupted"), "{outcome}");
+}
+
+#[test]
+fn keys_that_cannot_delete_work_quietly_and_hold_up_no_expire() {
+    let (bucket, keys) = protected();
+    let server = Cluster::builder(&newest()).segment_size_mb(1).start();
+    let host = bucket.pgreel.envs(keys).server(&server);
+    let mut receiver = Receiver::attach(&host, &server);
+    for value in 1..=2 {
+        mark(&server, value);
+        quietly(&host, &["backup"]);
+        server.switch_wal();
+    }
+    receiver.catch_up_with(&server);
+    let log = receiver.stop(Signal::SIGTERM);
+    assert!(!log.contains("warning"), "{log}");
+    quietly(&host, &["verify"]);
+    host.run(["expire", "--keep", "1"]).code(1).stderr_has("403 AccessDenied");
+
+    // Those processes are known to be dead here, which another host could not know. So look at the leases themselves.
+    let leases = || keys_in(&bucket).into_iter().filter(|key| key.contains("/leases/")).collect::<Vec<_>>();
+    assert_ne!(leases().len(), 0);
+    for lease in leases() {
+        let content = bucket.minio.curl("GET", &format!("/{lease}")).succeed();
+        assert!(!content.contains("pid"), "{content}");
+    }
+    assert_eq!(bucket.pgreel.json(["expire", "--keep", "1"])["expired"].as_array().unwrap().len(), 1);
+    assert_eq!(leases(), [""; 0]);
+    quietly(&bucket.pgreel, &["verify"]);
 }
 
 #[test]

@@ -33,7 +33,8 @@ pub(super) struct Login<'a> {
 type Found = Result<Option<AwsCredentialProvider>>;
 
 impl Login<'_> {
-    pub(super) fn choose(&self, profile: &Profile) -> Result<AwsCredentialProvider> {
+    /// `None` if only the machine's own role is left.
+    pub(super) fn choose(&self, profile: &Profile) -> Found {
         let named_by_variable = self.options.variables.first(&super::PROFILE_VARIABLES).is_some();
         let is_named = named_by_variable || self.options.profile.is_some();
         // Such a profile uses the keys in the variables only to take its role.
@@ -50,10 +51,9 @@ impl Login<'_> {
             &|| in_profile(true),
         ];
         if let Some(found) = sources.iter().find_map(|source| source().transpose()) {
-            return found;
+            return found.map(Some);
         }
-        self.refuse_leftovers()?;
-        self.of_instance()
+        self.refuse_leftovers().map(|()| None)
     }
 
     fn variable(&self, name: &str) -> Option<String> {
@@ -197,7 +197,7 @@ impl Login<'_> {
         }
     }
 
-    fn of_instance(&self) -> Result<AwsCredentialProvider> {
+    pub(super) fn of_instance(&self) -> Result<AwsCredentialProvider> {
         use AmazonS3ConfigKey::{ImdsV1Fallback, MetadataEndpoint};
 
         if self.variable("AWS_EC2_METADATA_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))

@@ -35,7 +35,9 @@ pub(super) fn connect(bucket: &str, options: &StoreOptions) -> Result<Client> {
     let ca_file = ca_file.or(profile.get("ca_bundle").map(PathBuf::from));
     let transport = Transport::new(address.endpoint.clone(), ca_file.as_deref(), options)?;
     let login = Login { options, region: &region, transport: transport.for_credentials() };
-    let credentials = login.choose(&profile)?;
+    let chosen = login.choose(&profile)?;
+    let logs_in_as_machine = chosen.is_none();
+    let credentials = chosen.map_or_else(|| login.of_instance(), Ok)?;
 
     let mut builder = with_encryption(options)?;
     // A bucket with Object Lock takes no object without one. The signature needs the same hash, so it costs nothing.
@@ -70,7 +72,7 @@ pub(super) fn connect(bucket: &str, options: &StoreOptions) -> Result<Client> {
         credentials,
         transport: transport.clone(),
     };
-    Ok(Client { versions: Some(versions), ..Client::new(store, transport) })
+    Ok(Client { versions: Some(versions), logs_in_as_machine, ..Client::new(store, transport) })
 }
 
 struct Address {
