@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use pgreel_base::Error;
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::{Cluster, Repository, SystemId};
+use pgreel_repo::{ClusterName, Repository, SystemId};
 use pgreel_wal::{Major, Timeline};
 use serde::Serialize;
 
-use crate::clusters::{Registry, choose_cluster};
+use crate::clusters::{Registered, Registry, Standing, Unreadable, choose_cluster};
 use pgreel_history::ClusterHistory;
 use pgreel_history::{BackupProblem, DamagedSegment, Gap, Reach, Rival, TimelineStatus};
 use pgreel_repo::notes::{self, Drill, LAST, Pin, Verification};
@@ -24,15 +25,28 @@ pub struct Status {
     pub time: Timestamp,
     /// Oldest first.
     pub clusters: Vec<ClusterStatus>,
+    pub unreadable_clusters: Vec<UnreadableCluster>,
+}
+
+/// A cluster whose registration is damaged, or is of a major that only a later release knows.
+#[derive(Debug, Serialize)]
+pub struct UnreadableCluster {
+    pub system_id: SystemId,
+    pub name: Option<ClusterName>,
+    pub current: bool,
+    pub error: Error,
 }
 
 #[derive(Debug, Serialize)]
 pub struct ClusterStatus {
     pub system_id: SystemId,
+    pub name: Option<ClusterName>,
     pub major: Major,
     pub segment_size: u64,
     /// Whether it is live: neither retired nor upgraded.
     pub current: bool,
+    /// The cluster that `pg_upgrade` made from it.
+    pub upgraded_to: Option<SystemId>,
     /// No gap, no damage, no backup that cannot be restored, no corrupt page in the newest, no competing timelines, and no failure in the last drill or `verify`.
     pub healthy: bool,
     /// Of the newest backup that can be restored.
@@ -66,6 +80,8 @@ pub struct BackupStatus {
     #[serde(flatten)]
     pub info: BackupInfo,
     pub pinned: bool,
+    pub pin_note: Option<String>,
+    pub pinned_until: Option<Timestamp>,
     /// False for a synthetic backup that no `drill --compare` has confirmed.
     pub trusted: bool,
     pub restorable: bool,
@@ -87,20 +103,32 @@ pub struct Space {
 
 /// The status of the `wanted` cluster, or else of every one.
 pub fn status(repository: &Repository, wanted: Option<SystemId>) -> Result<Status> {
-    let live: Vec<SystemId> = Registry::read(repository)?.live().collect();
-    let clusters =
-        if wanted.is_some() { vec![choose_cluster(repository, wanted)?] } else { repository.clusters()? };
+    let registry = Registry::read(repository)?;
+    if wanted.is_some_and(|wanted| registry.ids().all(|id| id != wanted)) {
+        // Its error lists the clusters that there are.
+        choose_cluster(repository, wanted)?;
+    }
+    let is_wanted = |id| wanted.is_none_or(|wanted| wanted == id);
+    let clusters = registry.clusters.iter().filter(|it| is_wanted(it.id()));
+    let unreadable = registry.unreadable.into_iter().filter(|it| is_wanted(it.system_id));
+    let report = |Unreadable { system_id, name, live, error }| UnreadableCluster {
+        system_id,
+        name,
+        current: live,
+        error,
+    };
     let time = repository.now();
-    let of = |cluster: &Cluster| of_cluster(cluster, live.contains(&cluster.identity().system_id), time);
     Ok(Status {
         repository: repository.location().to_string(),
         encrypted: repository.master_key().is_some(),
         time,
-        clusters: clusters.iter().map(of).collect::<Result<_>>()?,
+        clusters: clusters.map(|it| of_cluster(it, time)).collect::<Result<_>>()?,
+        unreadable_clusters: unreadable.map(report).collect(),
     })
 }
 
-fn of_cluster(cluster: &Cluster, current: bool, now: Timestamp) -> Result<ClusterStatus> {
+fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> {
+    let cluster = &registered.cluster;
     let history = ClusterHistory::take(cluster)?;
     let (inventory, broken) = (&history.inventory, history.broken_backups());
     let Reach { timelines, gaps, damage } = Reach::of(&history, &broken)?;
@@ -119,9 +147,14 @@ fn of_cluster(cluster: &Cluster, current: bool, now: Timestamp) -> Result<Cluste
         broken.is_empty() && gaps.is_empty() && damage.is_empty() && history.without_history.is_empty();
     Ok(ClusterStatus {
         system_id: cluster.identity().system_id,
+        name: registered.name.clone(),
         major: cluster.identity().major,
         segment_size: cluster.segment_size().bytes(),
-        current,
+        current: registered.is_live(),
+        upgraded_to: match registered.standing {
+            Standing::UpgradedTo(successor) => Some(successor),
+            Standing::Live | Standing::Retired => None,
+        },
         healthy: faultless
             && rivals.is_empty()
             && !has_corrupt_pages
@@ -152,14 +185,21 @@ fn backups(
     broken: &BTreeMap<BackupId, BackupProblem>,
 ) -> Result<Vec<BackupStatus>> {
     let pins = notes::backups_with::<Pin>(&history.cluster)?;
-    let describe = |info: &BackupInfo| BackupStatus {
-        info: info.clone(),
-        pinned: pins.contains(&info.id),
-        trusted: notes::is_trusted(info, &history.inventory.confirmed),
-        restorable: !broken.contains_key(&info.id),
-        problem: broken.get(&info.id).map(ToString::to_string),
+    let describe = |info: &BackupInfo| {
+        let pinned = pins.contains(&info.id);
+        let pin: Option<Pin> =
+            if pinned { notes::readable(&history.cluster, info.id.as_str())? } else { None };
+        Ok(BackupStatus {
+            info: info.clone(),
+            pinned,
+            pinned_until: pin.as_ref().and_then(|pin| pin.until),
+            pin_note: pin.and_then(|pin| pin.note),
+            trusted: notes::is_trusted(info, &history.inventory.confirmed),
+            restorable: !broken.contains_key(&info.id),
+            problem: broken.get(&info.id).map(ToString::to_string),
+        })
     };
-    Ok(history.inventory.backups.iter().map(describe).collect())
+    history.inventory.backups.iter().map(describe).collect()
 }
 
 fn space(ClusterHistory { cluster, inventory, .. }: &ClusterHistory) -> Result<Space> {

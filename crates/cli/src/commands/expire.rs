@@ -159,7 +159,7 @@ fn policy_lines(policy: &Policy, window_start: Option<Timestamp>) -> Vec<String>
     lines
 }
 
-fn pinned(until: Option<Timestamp>, note: Option<&str>) -> String {
+pub fn pinned(until: Option<Timestamp>, note: Option<&str>) -> String {
     let until = until.map(|until| format!(" until {until:.0}")).unwrap_or_default();
     format!("pinned{until}{}", note.map(|note| format!(" ({note:?})")).unwrap_or_default())
 }

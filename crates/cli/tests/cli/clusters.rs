@@ -60,6 +60,14 @@ fn a_command_acts_on_the_cluster_that_it_reaches_and_never_guesses() {
     let of_b = [1, 2].map(|n| (mark(&b, n), repo.backup(&b, &[])).1);
 
     assert_eq!(current(&repo), [true, true]);
+    repo.pgreel.run(["status"]).success().stdout_has(&format!("Cluster {id_a}, shop (PostgreSQL"));
+    let sample = |metric: &str, id: &str, name: &str, value: u8| {
+        format!("pgreel_{metric}{{system_id=\"{id}\",name=\"{name}\"}} {value}\n")
+    };
+    let metrics = || repo.pgreel.run(["status", "--prometheus"]).success();
+    metrics()
+        .stdout_has(&sample("cluster_current", &id_a, "shop", 1))
+        .stdout_has(&sample("healthy", &id_b, "blog", 1));
     let refused = repo.pgreel.run(["--json", "expire", "--keep", "1"]).code(1).json();
     assert_eq!(refused["error"]["kind"], "ambiguous");
     let listed = refused["error"]["detail"].as_str().unwrap();
@@ -106,6 +114,11 @@ fn a_command_acts_on_the_cluster_that_it_reaches_and_never_guesses() {
 
     flip(repo.root().join(format!("clusters/{id_b}/cluster")), -1);
     repo.backup(&a, &[]);
+    repo.pgreel.run(["status"]).success().stdout_has(&format!("Cluster {id_b}, blog CANNOT BE READ"));
+    metrics()
+        .stdout_has(&sample("healthy", &id_a, "shop", 1))
+        .stdout_has(&sample("healthy", &id_b, "blog", 0));
+    assert_eq!(repo.pgreel.json(["status"])["unreadable_clusters"][0]["error"]["kind"], "damaged");
     repo.pgreel.server(&a).run(["expire", "--keep", "1"]).success();
     assert_eq!(chosen(&repo, &["--cluster", "shop"]), id_a);
     repo.pgreel.run(["restore", &repo.path("new")]).code(1).stderr_has("cluster is damaged");

@@ -1,14 +1,17 @@
 //! The status as metrics. Alerts rely on these names: add to them, and never rename one.
 
 use jiff::Timestamp;
-use pgreel_ops::status::{ClusterStatus, Status};
+use pgreel_ops::status::{ClusterStatus, Status, UnreadableCluster};
+use pgreel_repo::{ClusterName, SystemId};
 
 /// A name, what it means, and a cluster's value unless it has none.
 type Gauge = (&'static str, &'static str, fn(&ClusterStatus) -> Option<f64>);
 
 const GAUGES: &[Gauge] = &[
-    ("cluster_current", "1 for the cluster that was registered last.", |it| flag(it.current)),
-    ("healthy", "1 if nothing is missing or damaged, and no last drill or verify failed.", |it| {
+    ("cluster_current", "1 for a live cluster, 0 for one that was retired or upgraded.", |it| {
+        flag(it.current)
+    }),
+    ("healthy", "1 if nothing is missing, damaged or ambiguous, and no last drill or verify failed.", |it| {
         flag(it.healthy)
     }),
     ("backups", "Backups that can be restored.", |it| count(restorable(it))),
@@ -45,6 +48,9 @@ const GAUGES: &[Gauge] = &[
     }),
     ("wal_damaged_segments", "Segments that recovery cannot pass.", |it| count(it.damage.len())),
     ("wal_missing_histories", "Timelines without a history file.", |it| count(it.missing_histories.len())),
+    ("competing_timelines", "Timelines that were written after a newer one began.", |it| {
+        count(it.competing_timelines.len())
+    }),
     ("wal_segments", "Whole segments in the archive.", |it| Some(it.space.wal_segments as f64)),
     ("wal_bytes", "Their size as the server wrote them.", |it| Some(it.space.wal_bytes as f64)),
     ("wal_stored_bytes", "Their size in the repository.", |it| Some(it.space.wal_stored_bytes as f64)),
@@ -66,19 +72,33 @@ const GAUGES: &[Gauge] = &[
 pub fn render(status: &Status) -> String {
     let head = |name, help| format!("# HELP pgreel_{name} {help}\n# TYPE pgreel_{name} gauge\n");
     let mut text = head("clusters", "Clusters that are reported.");
-    text += &format!("pgreel_clusters {}\n", status.clusters.len());
-    for &(name, help, value) in GAUGES {
-        let sample = |cluster: &ClusterStatus| {
-            let value =
-                value(cluster).map(|n| if n.is_finite() { (n + 0.0).to_string() } else { "+Inf".into() })?;
-            Some(format!("pgreel_{name}{{system_id=\"{}\"}} {value}\n", cluster.system_id))
-        };
-        let samples: String = status.clusters.iter().filter_map(sample).collect();
+    text += &format!("pgreel_clusters {}\n", status.clusters.len() + status.unreadable_clusters.len());
+    for &(metric, help, value) in GAUGES {
+        let readable = status.clusters.iter().map(|it| sample(metric, it.system_id, &it.name, value(it)));
+        let unreadable = status.unreadable_clusters.iter();
+        let unreadable =
+            unreadable.map(|it| sample(metric, it.system_id, &it.name, of_unreadable(metric, it)));
+        let samples: String = readable.chain(unreadable).flatten().collect();
         if !samples.is_empty() {
-            text += &(head(name, help) + &samples);
+            text += &(head(metric, help) + &samples);
         }
     }
     text
+}
+
+fn sample(metric: &str, id: SystemId, name: &Option<ClusterName>, value: Option<f64>) -> Option<String> {
+    let value = value.map(|n| if n.is_finite() { (n + 0.0).to_string() } else { "+Inf".into() })?;
+    let name = name.as_ref().map_or(String::new(), |name| format!(",name=\"{name}\""));
+    Some(format!("pgreel_{metric}{{system_id=\"{id}\"{name}}} {value}\n"))
+}
+
+/// Enough for the alert on health to fire.
+fn of_unreadable(metric: &str, cluster: &UnreadableCluster) -> Option<f64> {
+    match metric {
+        "cluster_current" => flag(cluster.current),
+        "healthy" => flag(false),
+        _ => None,
+    }
 }
 
 fn restorable(cluster: &ClusterStatus) -> usize {

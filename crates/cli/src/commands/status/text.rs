@@ -5,8 +5,10 @@ use std::fmt::Display;
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use pgreel_history::{DamagedSegment, Gap, Loss, Rival, TimelineStatus, Window};
 use pgreel_ops::status::{BackupStatus, ClusterStatus, Status};
+use pgreel_repo::{ClusterName, SystemId};
 use pgreel_wal::Timeline;
 
+use crate::commands::expire::pinned;
 use crate::output::{bytes, counted};
 
 /// The width of a timeline's drawing.
@@ -17,7 +19,7 @@ const MOST_FAULTS: usize = 20;
 pub fn render(status: &Status) -> String {
     let encrypted = if status.encrypted { " (encrypted)" } else { "" };
     let mut lines = vec![format!("Repository {}{encrypted}", status.repository)];
-    if status.clusters.is_empty() {
+    if status.clusters.is_empty() && status.unreadable_clusters.is_empty() {
         lines.push("Nothing is stored yet. Next: `pgreel setup`, then `pgreel backup`.".into());
     }
     for cluster in &status.clusters {
@@ -33,7 +35,18 @@ pub fn render(status: &Status) -> String {
             }
         }
     }
+    for cluster in &status.unreadable_clusters {
+        lines.push(format!(
+            "\n{} CANNOT BE READ\n  {}",
+            title(cluster.system_id, &cluster.name),
+            cluster.error
+        ));
+    }
     lines.join("\n")
+}
+
+fn title(id: SystemId, name: &Option<ClusterName>) -> String {
+    name.as_ref().map_or(format!("Cluster {id}"), |name| format!("Cluster {id}, {name}"))
 }
 
 fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
@@ -41,9 +54,14 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
         time.map_or("none".into(), |time| format!("{} ago, at {}", age(now, time), moment(time)))
     };
     let verdict = |success| if success { "passed" } else { "FAILED" };
-    let (space, former) = (&cluster.space, if cluster.current { "" } else { ", superseded" });
+    let standing = match cluster.upgraded_to {
+        Some(successor) => format!(", upgraded to {successor}"),
+        None if cluster.current => String::new(),
+        None => ", retired".into(),
+    };
+    let space = &cluster.space;
     let mut lines = vec![
-        format!("Cluster {} (PostgreSQL {}{former})", cluster.system_id, cluster.major),
+        format!("{} (PostgreSQL {}{standing})", title(cluster.system_id, &cluster.name), cluster.major),
         format!("  last backup  {}", when(cluster.last_backup_time)),
         format!("  last WAL     {}", when(cluster.last_wal_time)),
     ];
@@ -70,8 +88,9 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
 
 fn backup_line(backup: &BackupStatus) -> String {
     let info = &backup.info;
+    let pin = format!("  {}", pinned(backup.pinned_until, backup.pin_note.as_deref()));
     let marks = [
-        (backup.pinned, "  pinned"),
+        (backup.pinned, pin.as_str()),
         (!backup.trusted, "  unconfirmed"),
         (info.corrupt_pages > 0, "  CORRUPT PAGES"),
         (!backup.restorable, "  BROKEN"),
