@@ -17,10 +17,11 @@ pub fn ordered<T, U: Send, R>(
     consume: impl FnOnce(&mut dyn Iterator<Item = U>) -> R,
 ) -> R {
     let items = items.into_iter();
-    let threads = threads.min(items.size_hint().1.unwrap_or(usize::MAX)).max(1);
-    if threads == 1 {
+    if threads <= 1 {
         return consume(&mut items.map(work));
     }
+    // Even a single item gets its thread, so that it overlaps with what `consume` does first.
+    let threads = threads.min(items.size_hint().1.unwrap_or(usize::MAX)).max(1);
     let items = Mutex::new(items);
     thread::scope(|scope| {
         let (queue, queued) = bounded(threads);
@@ -80,6 +81,13 @@ mod tests {
         let work = |item: usize| (begun.fetch_add(1, Relaxed), item * 2).1;
         assert_eq!(ordered(0.., 3, work, |results| results.take(4).collect::<Vec<_>>()), [0, 2, 4, 6]);
         assert!(begun.into_inner() <= 4 + 3);
+    }
+
+    #[test]
+    fn a_single_item_is_begun_before_its_result_is_asked_for() {
+        let (begin, begun) = bounded(1);
+        let wait = |_: &mut dyn Iterator<Item = _>| begun.recv_timeout(std::time::Duration::from_secs(60));
+        assert_eq!(ordered([7], 2, |item| begin.send(item), wait), Ok(7));
     }
 
     #[test]

@@ -114,7 +114,7 @@ impl Repo {
 const RARE_VALUE: u32 = 0x1234_5678;
 
 /// Changes the row with [`RARE_VALUE`].
-fn alter_row(file: &mut Vec<u8>) {
+fn alter_row(file: &mut [u8]) {
     let at = file.windows(4).position(|window| window == RARE_VALUE.to_le_bytes()).unwrap();
     file[at..][..4].copy_from_slice(&2u32.to_le_bytes());
 }
