@@ -126,7 +126,10 @@ impl ClusterHistory {
                 && backup.start_lsn > parted
                 && backup.kind != BackupKind::Synthetic
         });
-        activity.work = activity.work.max(taken_there.map(|backup| backup.time).max());
+        // A backup shows that the server was in use. Its own time may be another host's, so the WAL must bear it out.
+        if let Some(backup) = taken_there.max_by_key(|backup| backup.end_lsn) {
+            activity.work = activity.work.max(self.logged_time_of(backup)?.min(Some(backup.time)));
+        }
         if activity.work.or(activity.checkpoint).is_none() {
             return Ok(None);
         }

@@ -103,15 +103,13 @@ impl ClusterHistory {
     }
 
     /// The latest time in the segments that hold a backup's own WAL, unless those are lost.
-    fn logged_time_of(&self, backup: &BackupInfo) -> Result<Option<jiff::Timestamp>> {
+    pub(crate) fn logged_time_of(&self, backup: &BackupInfo) -> Result<Option<jiff::Timestamp>> {
         for wal in self.timelines.iter().filter(|wal| wal.leads_from(backup)) {
-            let mut latest = None;
-            let walked = wal.walk(wal.numbers(backup.start_lsn..backup.end_lsn), |stretch| {
-                latest = latest.max(stretch.facts.latest_time());
-                Ok(ControlFlow::<()>::Continue(()))
-            })?;
-            if matches!(walked, WalkEnd::Finished) {
-                return Ok(latest.map(instant));
+            let summaries = wal
+                .numbers(backup.start_lsn..backup.end_lsn)
+                .map(|number| Ok(unless_lost(self.cluster.summary(wal.segment(number)))?.flatten()));
+            if let Some(all) = summaries.collect::<Result<Option<Vec<_>>>>()? {
+                return Ok(all.iter().filter_map(|summary| summary.facts.latest_time()).max().map(instant));
             }
         }
         Ok(None)
