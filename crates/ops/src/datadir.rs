@@ -1,8 +1,11 @@
 //! Looking at a data directory on this host.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{Read, Write};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use pgreel_base::if_there;
@@ -71,4 +74,42 @@ pub(crate) fn deliver(file: &StoredFile, destination: &Path) -> Result<()> {
         tempfile::Builder::new().prefix(".pgreel-").tempfile_in(folder).with_context(cannot_write)?;
     file.for_each_frame(|frame| staged.as_file_mut().write_all(frame).with_context(cannot_write))?;
     staged.persist(destination).map(drop).map_err(|failure| failure.error).with_context(cannot_write)
+}
+
+/// Gives a file its content at once and durably. It keeps its owner, and a link in its place is replaced.
+pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
+    let replace = || {
+        let folder = path.parent().unwrap_or(path);
+        let mut staged = tempfile::Builder::new().prefix(".pgreel-").tempfile_in(folder)?;
+        staged.write_all(content)?;
+        if let Some(old) = if_there(fs::symlink_metadata(path))?.filter(fs::Metadata::is_file) {
+            staged.as_file().set_permissions(old.permissions())?;
+            if rustix::process::geteuid().is_root() {
+                std::os::unix::fs::fchown(staged.as_file(), Some(old.uid()), Some(old.gid()))?;
+            }
+        }
+        staged.as_file().sync_all()?;
+        staged.persist(path)?;
+        pgreel_base::sync_folder(folder)
+    };
+    replace().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A path without links and dots, as far as it exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or_else(|_| {
+        let mut parts = path.components();
+        match parts.next_back() {
+            Some(Component::Normal(name)) if parts.as_path() == Path::new("") => {
+                resolve(".".as_ref()).join(name)
+            }
+            Some(Component::Normal(name)) => resolve(parts.as_path()).join(name),
+            Some(Component::ParentDir) => resolve(parts.as_path()).parent().unwrap_or(path).into(),
+            _ => path.into(),
+        }
+    })
+}
+
+pub(crate) fn path_of(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
 }

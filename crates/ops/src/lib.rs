@@ -23,6 +23,7 @@ pub mod status;
 pub mod timeline;
 pub mod verify;
 
+mod conf;
 mod datadir;
 mod failure;
 mod replay;

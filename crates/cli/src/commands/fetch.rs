@@ -12,6 +12,9 @@ pub struct Args {
     /// Treat segments after this one as absent
     #[arg(long, value_name = "NAME", value_parser = |name: &str| SegmentName::parse(name).ok_or("not the name of a segment"))]
     until: Option<SegmentName>,
+    /// Recovery must get as far as this segment, and goes on with what was archived since
+    #[arg(long, value_name = "NAME", conflicts_with = "until", value_parser = |name: &str| SegmentName::parse(name).ok_or("not the name of a segment"))]
+    at_least: Option<SegmentName>,
     /// The file's name: %f
     #[arg(value_parser = |name: &str| FileName::parse(name).ok_or("not the name of a WAL file"))]
     name: FileName,
@@ -28,6 +31,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
         name: args.name,
         destination: &args.path,
         until: args.until,
+        at_least: args.at_least,
         cluster: settings.cluster_id()?,
     };
     if args.ahead {

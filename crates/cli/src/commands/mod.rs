@@ -186,7 +186,7 @@ impl Cli {
             Command::Module(command) => module::run(settings, command)?,
             Command::Passphrase(command) => keys::passphrase(settings, &command)?,
             Command::Key(command) => keys::key(settings, &command)?,
-            Command::ForgetRecovery => pgreel_ops::restore::forget_recovery(".".as_ref())?,
+            Command::ForgetRecovery => restore::forget_recovery(settings)?,
             Command::Man { directory } => {
                 std::fs::create_dir_all(&directory)?;
                 clap_mangen::generate_to(Cli::command(), directory)?;

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
@@ -52,21 +52,49 @@ pub struct Args {
     replay: Replay,
     #[command(flatten)]
     memory: super::Memory,
-    /// Restore over an old copy of the cluster, rewriting only what differs
+    /// Restore over an old copy of the cluster, rewriting only what differs. Its settings and logs stay
     #[arg(long)]
     delta: bool,
     /// Put a tablespace somewhere else; may be repeated
     #[arg(long, value_name = "OLD=NEW", value_parser = input::path_mapping)]
     tablespace_map: Vec<(PathBuf, PathBuf)>,
-    /// Leave archiving on, for a server that replaces the original
+    /// Keep the WAL in this directory, and make pg_wal a link to it
+    #[arg(long, value_name = "DIR")]
+    waldir: Option<PathBuf>,
+    /// Give the copy a setting, as in port=5433; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
+    set: Vec<(String, String)>,
+    /// The copy replaces the original: leave archiving, subscriptions and scheduled jobs on
     #[arg(long)]
     archive: bool,
     /// If WAL is missing or damaged before the target, recover as far as that
     #[arg(long)]
     stop_at_gap: bool,
-    /// Check everything and print the plan, but write nothing
+    /// Check everything and list every change, but write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Restore nothing, but let the inert copy in DIR replace the original from its next start on
+    #[arg(long, conflicts_with_all = ["target", "timeline", "backup", "standby", "delta", "tablespace_map", "waldir", "set", "stop_at_gap", "dry_run"])]
+    activate: bool,
+}
+
+/// `NAME=VALUE`, as for `postgres -c`. A value in single quotes is taken as in a settings file.
+fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, as in port=5433")?;
+    let (name, value) = (name.trim().replace('-', "_").to_ascii_lowercase(), value.trim());
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| !first.is_ascii_digit())
+            && word.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+    };
+    if !name.splitn(2, '.').all(is_word) {
+        return Err("that is not the name of a setting");
+    }
+    if value.contains(['\n', '\r']) {
+        return Err("a value cannot have a line break");
+    }
+    let quoted = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
+    let quoted = quoted.filter(|inner| !inner.replace("''", "").contains('\''));
+    Ok((name, quoted.map_or_else(|| value.into(), |inner| inner.replace("''", "'"))))
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -85,6 +113,10 @@ enum Replay {
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
+    if args.activate {
+        return activate(settings, &args.directory);
+    }
+    crate::signals::exit_on_signal()?;
     let cluster = settings.cluster_in(&args.directory)?;
     let targets = [
         args.time.map(Target::Time),
@@ -113,9 +145,11 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             directory: args.directory,
             delta: args.delta,
             tablespace_map: args.tablespace_map,
+            wal_directory: args.waldir,
         },
         role: restore::Role {
             archive: args.archive,
+            settings: args.set,
             standby: args.standby,
             primary: (args.standby && settings.names_a_server())
                 .then(|| settings.server())
@@ -141,6 +175,36 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     output::report(settings.json(), &report, describe)
 }
 
+fn activate(settings: &Settings, directory: &Path) -> Result<()> {
+    let directory = std::path::absolute(directory)?;
+    let report =
+        Activation { reset: restore::activate(&directory)?, directory: directory.display().to_string() };
+    output::report(settings.json(), &report, |report| {
+        format!(
+            "The copy in {} is no longer inert.\n  as the original had them: {}\n\
+             Next: restart its server, then run `pgreel setup`, `pgreel check` and `pgreel backup`.",
+            report.directory,
+            report.reset.join(", ")
+        )
+    })
+}
+
+#[derive(serde::Serialize)]
+struct Activation {
+    directory: String,
+    reset: Vec<String>,
+}
+
+/// The `recovery_end_command`, which runs in the data directory.
+pub fn forget_recovery(settings: &Settings) -> Result<()> {
+    if let Some(hold) = restore::forget_recovery(".".as_ref())?
+        && let Err(error) = settings.cluster().and_then(|cluster| Ok(cluster.release_wal(&hold)?))
+    {
+        tracing::warn!("expire keeps the WAL of this recovery a while longer: {error}");
+    }
+    Ok(())
+}
+
 fn describe(report: &Report) -> String {
     let (restored, replayed) =
         if report.dry_run { ("Would restore", "would be") } else { ("Restored", "was") };
@@ -156,14 +220,36 @@ fn describe(report: &Report) -> String {
         bytes(report.native_wal_bytes),
         bytes(report.postgres_wal_bytes),
     );
+    if report.takes_later_wal {
+        text += "  WAL that is archived before the server starts is recovered too\n";
+    }
     for (old, new) in &report.tablespaces {
         text += &format!("  tablespace {old} goes to {new}\n");
     }
+    if let Some(place) = &report.wal_directory {
+        text += &format!("  pg_wal leads to {place}\n");
+    }
+    let changed = if report.dry_run { "would have" } else { "changed:" };
     for change in &report.changes {
-        text += &format!("  changed: {change}\n");
+        text += &format!("  {changed} {change}\n");
     }
-    if !report.dry_run {
-        text += &format!("Next: pg_ctl start -D {}", pgreel_ops::shell_text(&report.directory));
+    if report.dry_run {
+        return text;
     }
-    text
+    text += &match report.wal_held_until {
+        Some(until) => format!(
+            "  expire keeps the WAL that it needs until {}, or until recovery ends\n",
+            until.strftime("%Y-%m-%d %H:%M UTC")
+        ),
+        None => {
+            "  the repository cannot be written, so nothing keeps expire from the WAL that it needs\n".into()
+        }
+    };
+    let directory = pgreel_ops::shell_text(&report.directory);
+    if report.inert {
+        text += &format!(
+            "The copy is inert. To let it replace the original: pgreel restore {directory} --activate\n"
+        );
+    }
+    text + &format!("Next: pg_ctl start -D {directory}")
 }

@@ -133,7 +133,7 @@ fn a_wrong_page_refutes_the_backup_that_brought_it_in_and_those_made_from_that()
     mark(&server, RARE_VALUE);
     let (sound, faulty) = (repo.merged(&server), repo.merged(&server));
     let path = server.sql("select pg_relation_filepath('mark')");
-    repo.plant(&faulty, &path, alter_row);
+    repo.plant(&faulty, &path, |file| alter_row(file));
     let heir = repo.merged(&server);
     assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
     assert_eq!(marks(&repo.recover(&postgres, &["--replay", "postgres"])), format!("1,{RARE_VALUE}"));
@@ -329,7 +329,7 @@ fn a_drill_fails_where_native_replay_does() {
     mark(&server, 3);
     server.sql("checkpoint");
     server.archive_now();
-    repo.plant(&real, &path, alter_row);
+    repo.plant(&real, &path, |file| alter_row(file));
 
     repo.drill(&postgres, &[]).code(1).stderr_has("native replay failed");
     assert_eq!(repo.cluster_status()["last_drill"]["success"], false);
@@ -346,7 +346,7 @@ fn a_row_that_its_index_lacks_fails_a_drill_even_in_a_closed_database() {
     );
     server.sql("alter database closed allow_connections false");
     let real = repo.backup(&server, &[]);
-    repo.plant(&real, &path, alter_row);
+    repo.plant(&real, &path, |file| alter_row(file));
 
     repo.drill(&postgres, &[]).code(1).stderr_has("lacks matching index tuple");
     assert_eq!(repo.cluster_status()["healthy"], false);

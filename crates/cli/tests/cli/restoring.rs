@@ -55,8 +55,9 @@ fn a_copy_never_touches_the_tablespaces_of_the_original() {
     let linked = repo.path("linked");
     pgreel_testkit::Run::succeed(pgreel_testkit::command("cp").arg("-a").arg(server.data_dir()).arg(&linked));
     repo.pgreel.run(["restore", &linked, "--delta"]).code(1).stderr_has("uses too");
-    fs::write(repo.path("linked/pgreel.toml"), "").unwrap();
-    let inside = ["restore", &linked, "--delta", &early, &late, "--config", &repo.path("linked/pgreel.toml")];
+    let settings = repo.path("linked/pg_xact/pgreel.toml");
+    fs::write(&settings, "").unwrap();
+    let inside = ["restore", &linked, "--delta", &early, &late, "--config", &settings];
     repo.pgreel.run(inside).code(1).stderr_has("would remove");
     assert!(!fs::exists(&copy).unwrap() && !fs::exists(repo.path("moved")).unwrap());
 
@@ -96,7 +97,7 @@ fn a_copy_starts_without_the_configuration_and_ties_of_the_original() {
     {
         assert!(report["changes"].to_string().contains(change), "{change}: {report}");
     }
-    assert!(report["warnings"].to_string().contains("subscriptions"), "{report}");
+    assert!(report["changes"].to_string().contains("subscriptions off"), "{report}");
     copy.recover();
     mark(&copy, 2);
     assert_eq!(copy.sql("show data_directory"), copy.data_dir().to_str().unwrap());

@@ -101,7 +101,6 @@ pub(super) fn choose_backup(
             continue;
         }
         return Ok(Plan {
-            is_latest: history.inventory.histories.last().is_none_or(|&newest| newest <= wal.timeline()),
             wal,
             backup: backup.clone(),
             survey,

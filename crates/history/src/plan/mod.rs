@@ -49,8 +49,6 @@ pub struct Plan {
     pub exclusive: bool,
     /// The target that the result has: the one that was asked for, unless a gap hides it.
     pub achieved: Target,
-    /// Whether PostgreSQL, told to follow the latest timeline, would take this one.
-    pub is_latest: bool,
 }
 
 impl Plan {

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Sender, bounded};
 use pgreel_repo::{Cluster, Options};
-use pgreel_store::Location;
 use pgreel_wal::{FileName, Segment, SegmentName};
 
 use super::cache::{Cache, server_run};
@@ -45,9 +44,10 @@ pub fn prefetch(options: &Options, request: &Request) -> Result<()> {
 
 fn threads(cluster: &Cluster) -> usize {
     let repository = cluster.repository();
-    match repository.location() {
-        Location::Directory(_) | Location::Memory => repository.transfers(),
-        Location::Bucket { .. } => repository.transfers_of(cluster.segment_size().bytes()),
+    if repository.is_remote() {
+        repository.transfers_of(cluster.segment_size().bytes())
+    } else {
+        repository.transfers()
     }
 }
 

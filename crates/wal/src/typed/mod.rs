@@ -5,6 +5,7 @@
 
 pub mod database;
 pub mod heap;
+pub mod standby;
 pub mod storage;
 pub mod tablespace;
 pub mod xact;

@@ -42,7 +42,8 @@ pub(super) fn conforms(pgreel: &Pgreel) {
     let id = |base: usize| backups[base]["id"].as_str().unwrap();
     (0..3).for_each(|base| miniature.assert_restores(pgreel, id(base), base));
 
-    let expired = pgreel.json(["expire", "--keep", "1"]);
+    // The restored directories were never started, so they still hold their WAL.
+    let expired = pgreel.json(["expire", "--keep", "1", "--reclaim"]);
     assert_eq!(expired["expired"], serde_json::json!([id(0), id(1)]));
     assert_eq!(expired["removed_segments"], miniature.needs[2].start);
     assert_ne!([&expired["removed_packs"], &expired["rewritten_packs"]], [0, 0]);

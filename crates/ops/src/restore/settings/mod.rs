@@ -1,0 +1,292 @@
+//! The copy's settings: it starts, it ends recovery where it was told to, and it does not harm the original.
+//!
+//! [`Settings::decide`] only reads, so a dry run lists the same changes that [`Settings::write`] makes.
+
+mod configuration;
+mod inert;
+mod inherited;
+mod marked;
+mod recovery;
+mod view;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use pgreel_base::refused;
+use pgreel_repo::backup::Node;
+
+pub use marked::{activate, forget_recovery};
+
+use super::destination::{Destination, ensure_replaceable};
+use super::{Action, Job, Purpose};
+use crate::conf;
+use crate::datadir::replace_file;
+use crate::text::server_command;
+use crate::wal_settings::WalSettings;
+use configuration::Configuration;
+use marked::Group;
+use view::View;
+
+/// The defaults of the five limits, in the order of the control file's.
+const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
+/// For a backup whose own lived outside the data directory, as on Debian. They let only this host's users in.
+const STAND_INS: [(&str, &str, &str); 3] = [
+    ("config_file", conf::MAIN, "listen_addresses = ''\n"),
+    ("hba_file", "pg_hba.conf", "local all all peer\nlocal replication all peer\n"),
+    ("ident_file", "pg_ident.conf", ""),
+];
+
+pub(super) struct Settings {
+    /// The new content of each file that changes.
+    files: BTreeMap<PathBuf, Vec<u8>>,
+    pub changes: Vec<String>,
+}
+
+/// The settings while they are being decided.
+struct Draft<'a> {
+    job: &'a Job<'a>,
+    view: &'a View<'a>,
+    /// What each setting ends up as so far.
+    values: BTreeMap<String, Vec<u8>>,
+    /// What is added to `postgresql.auto.conf`.
+    added: Vec<(Group, String, Vec<u8>)>,
+    changes: Vec<String>,
+}
+
+impl Settings {
+    pub(super) fn decide(job: &Job, destination: &Destination) -> Result<Settings> {
+        let view = View { backup: job.backup, destination };
+        let Configuration { values, edited: mut files, turned_off, overrides } =
+            Configuration::read(&view, job.purpose())?;
+        let mut draft = Draft { job, view: &view, values, added: Vec::new(), changes: Vec::new() };
+        if !turned_off.is_empty() {
+            draft
+                .changes
+                .push(format!("turned off inherited settings: {}", Vec::from_iter(turned_off).join(", ")));
+        }
+        for (name, value) in overrides {
+            draft.set(Group::Lasting, &name, value);
+        }
+        draft.take_choices()?;
+        for (setting, name, content) in STAND_INS {
+            let path = destination.root.join(name);
+            let is_elsewhere = draft.is_set(setting) || (name == conf::MAIN && view.main_file() != path);
+            if !is_elsewhere && !view.has(&path) {
+                files.insert(
+                    path,
+                    format!("# Written by pgreel restore, since the backup has no such file.\n{content}")
+                        .into(),
+                );
+                draft
+                    .changes
+                    .push(format!("wrote a minimal {name}, since the original is not in the data directory"));
+            }
+        }
+
+        draft.fit_this_host();
+        if job.purpose() == Purpose::Replacement {
+            draft.ensure_archiving();
+        }
+        if !destination.has_own_settings() {
+            draft.follow_the_wal()?;
+        }
+        recovery::configure(&mut draft);
+        draft.raise_limits()?;
+        if job.purpose() == Purpose::Inert {
+            inert::configure(&mut draft);
+        }
+
+        let auto = files.entry(destination.root.join(conf::AUTO)).or_default();
+        marked::append(auto, &draft.added);
+        files.keys().try_for_each(|path| ensure_replaceable(path))?;
+        let signal = if job.request.role.standby { "standby.signal" } else { "recovery.signal" };
+        files.insert(destination.root.join(signal), Vec::new());
+        Ok(Settings { files, changes: draft.changes })
+    }
+
+    pub(super) fn write(&self) -> Result<()> {
+        self.files.iter().try_for_each(|(path, content)| replace_file(path, content))
+    }
+}
+
+impl Draft<'_> {
+    fn value(&self, name: &str) -> &[u8] {
+        self.values.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    fn is_set(&self, name: &str) -> bool {
+        !self.value(name).is_empty()
+    }
+
+    fn is_on(&self, name: &str) -> Option<bool> {
+        let value = self.value(name);
+        if value.eq_ignore_ascii_case(b"always") { Some(true) } else { conf::boolean(value) }
+    }
+
+    /// Whether `--set` gave this setting.
+    fn is_chosen(&self, name: &str) -> bool {
+        self.job.request.role.settings.iter().any(|(chosen, _)| chosen == name)
+    }
+
+    fn set(&mut self, group: Group, name: &str, value: impl Into<Vec<u8>>) {
+        let value = value.into();
+        self.values.insert(name.into(), value.clone());
+        self.added.push((group, name.into(), value));
+    }
+
+    /// Sets a setting and says why, unless `--set` gave it.
+    fn change(&mut self, group: Group, name: &str, value: impl Into<Vec<u8>>, change: impl Into<String>) {
+        if !self.is_chosen(name) {
+            self.set(group, name, value);
+            self.changes.push(change.into());
+        }
+    }
+
+    fn take_choices(&mut self) -> Result<()> {
+        let role = &self.job.request.role;
+        for (name, value) in &role.settings {
+            let is_ours = name.starts_with("recovery_target")
+                || name.starts_with(marked::PREFIX)
+                || ["restore_command", "recovery_end_command", "data_directory", "config_file"]
+                    .contains(&name.as_str())
+                || configuration::INCLUDES.contains(&name.as_str());
+            ensure!(
+                !is_ours,
+                refused!("--set cannot give {name}").with_hint("DIR says where the copy is, and --time, --timeline, --action and their like how it recovers.")
+            );
+            self.set(Group::Lasting, name, value.as_str());
+            self.changes.push(format!("set {name}"));
+        }
+        let gives = |name: &str, on: bool| self.is_chosen(name) && self.is_on(name) == Some(on);
+        ensure!(
+            !(self.job.purpose() == Purpose::Inert && gives("archive_mode", true)),
+            refused!("--set cannot turn archive_mode on")
+                .with_hint("give --archive if this copy replaces the original.")
+        );
+        ensure!(
+            !(role.archive && gives("archive_mode", false)),
+            refused!("--set turns archive_mode off, and --archive turns it on")
+        );
+        ensure!(
+            !(role.action == Action::Pause && self.job.has_target() && gives("hot_standby", false)),
+            refused!("a server cannot pause with hot_standby off")
+                .with_hint("give --action shutdown or --action promote.")
+        );
+        Ok(())
+    }
+
+    fn fit_this_host(&mut self) {
+        let root = &self.view.destination.root;
+        let files = [
+            ("ssl_cert_file", "server.crt"),
+            ("ssl_key_file", "server.key"),
+            ("ssl_ca_file", ""),
+            ("ssl_crl_file", ""),
+            ("ssl_dh_params_file", ""),
+        ];
+        let path_of = |(name, default): (&str, &str)| {
+            super::path_of(self.values.get(name).map_or(default.as_bytes(), Vec::as_slice))
+        };
+        let absent = files
+            .map(path_of)
+            .into_iter()
+            .find(|path| *path != Path::new("") && !self.view.has(&root.join(path)));
+        if let Some(path) = absent.filter(|_| self.is_on("ssl") == Some(true)) {
+            let change = format!("turned ssl off, since {} is absent or unreadable", path.display());
+            self.change(Group::Lasting, "ssl", "off", change);
+        }
+
+        let sockets = conf::items(self.value("unix_socket_directories")).into_iter().map(conf::item_text);
+        for folder in sockets
+            .filter(|folder| folder.starts_with(b"/"))
+            .map(super::path_of)
+            .filter(|path| !path.is_dir())
+        {
+            tracing::warn!(
+                "the server needs {} for its socket, and this host lacks it. Make it, or give --set unix_socket_directories=/tmp",
+                folder.display()
+            );
+        }
+
+        // A session can have turned this on for itself, and recovery panics without it.
+        let mut entries = self.job.backup.manifest.entries.iter();
+        let in_backup = entries.any(|entry| {
+            entry.node == Node::Directory && entry.path().parent() == Some("pg_tblspc".as_ref())
+        });
+        if (in_backup || self.job.plan.survey.has_in_place_tablespace)
+            && self.is_on("allow_in_place_tablespaces") != Some(true)
+        {
+            let change = "turned allow_in_place_tablespaces on, since the cluster has such a tablespace";
+            self.change(Group::Lasting, "allow_in_place_tablespaces", "on", change);
+        }
+    }
+
+    fn ensure_archiving(&mut self) {
+        let has_archiver = self.is_set("archive_library") || self.is_set("archive_command");
+        if self.is_on("archive_mode") == Some(true) && has_archiver {
+            self.changes.push("kept the original's archiver. `pgreel check` proves that it works here, and `pgreel setup --replace` mends it".into());
+            return;
+        }
+        let change =
+            "turned archiving on, since the configuration lacks it; `pgreel setup` switches to the module";
+        self.change(Group::Lasting, "archive_mode", "on", change);
+        if !self.is_chosen("archive_library") && !self.is_chosen("archive_command") {
+            let program = server_command(&self.job.request.resources.program);
+            self.set(Group::Lasting, "archive_library", "");
+            self.set(Group::Lasting, "archive_command", [program, b" wal push %p".to_vec()].concat());
+        }
+    }
+
+    /// The backup's files can be older than a change of these settings.
+    fn follow_the_wal(&mut self) -> Result<()> {
+        for (name, logged) in WalSettings::read(self.job.plan, &self.job.backup.control)?.at_end() {
+            let configured = match name {
+                "wal_level" => self.values.get(name).map_or(&b"replica"[..], Vec::as_slice),
+                _ if self.is_on(name) == Some(true) => b"on",
+                _ => b"off",
+            };
+            if !configured.eq_ignore_ascii_case(logged.as_bytes()) {
+                self.change(
+                    Group::Lasting,
+                    name,
+                    logged,
+                    format!("set {name} to {logged}, as the WAL has it"),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A standby that takes queries refuses WAL from a server with higher limits than its own.
+    fn raise_limits(&mut self) -> Result<()> {
+        for (index, (name, in_backup)) in self.job.backup.control.limits().into_iter().enumerate() {
+            let needed = in_backup.max(self.job.plan.survey.limits[index]);
+            if needed <= conf::integer(self.value(name)).unwrap_or(DEFAULT_LIMITS[index]) {
+                continue;
+            }
+            // Prepared transactions need their room with or without queries, and outlast recovery.
+            let is_for_queries = name != "max_prepared_transactions";
+            if self.is_chosen(name) {
+                ensure!(
+                    is_for_queries && self.is_on("hot_standby") == Some(false),
+                    refused!(
+                        "--set gives a lower {name} than the {needed} that recovery of this WAL requires"
+                    )
+                    .with_hint("lower it once the server has promoted.")
+                );
+            } else if is_for_queries && self.view.destination.has_own_settings() {
+                let change = format!("raised {name} to {needed} until recovery ends, as the WAL requires");
+                self.change(Group::Recovery, name, needed.to_string(), change);
+            } else {
+                self.change(
+                    Group::Lasting,
+                    name,
+                    needed.to_string(),
+                    format!("raised {name} to {needed}, as the WAL requires"),
+                );
+            }
+        }
+        Ok(())
+    }
+}
