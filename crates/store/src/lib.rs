@@ -7,6 +7,7 @@ mod directory;
 mod location;
 mod memory;
 mod options;
+mod sftp;
 mod single_writer;
 mod variables;
 
@@ -124,6 +125,7 @@ pub fn connect(location: &Location, options: &StoreOptions) -> Result<Box<dyn St
     Ok(match location {
         Location::Memory => Box::new(Memory::new(Clock::System)),
         Location::Directory(root) => Box::new(directory::Directory::new(root.clone())),
+        Location::Sftp(address) => Box::new(sftp::Sftp::new(address, options)?),
         Location::Bucket { scheme, bucket, prefix } => cloud::connect(scheme, bucket, prefix, options)?,
     })
 }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use pgreel_base::{Error, Result, refused};
 
+use crate::sftp;
+
 const SCHEMES: [&str; 3] = ["s3", "gs", "az"];
 const CLOUD_DOMAINS: [&str; 3] = [".amazonaws.com", ".googleapis.com", ".windows.net"];
 
@@ -15,6 +17,8 @@ pub enum Location {
     Directory(PathBuf),
     /// `s3://`, `gs://` or `az://`, a bucket and a prefix that may be empty.
     Bucket { scheme: String, bucket: String, prefix: String },
+    /// A directory on another host.
+    Sftp(sftp::Address),
     /// A [`Memory`](crate::Memory), which has no address.
     Memory,
 }
@@ -30,6 +34,7 @@ impl Location {
         let Some((scheme, rest)) = text.split_once("://") else { return directory(text, folder) };
         match scheme.to_lowercase() {
             scheme if SCHEMES.contains(&scheme.as_str()) => bucket(scheme, rest),
+            scheme if scheme == "sftp" => sftp::Address::parse(rest).map(Location::Sftp),
             scheme if scheme == "file" && rest.starts_with('/') => directory(rest, folder),
             _ => Err(refuse(&format!("a repository cannot be at {scheme}://"))),
         }
@@ -80,9 +85,7 @@ fn slip_in(path: &str) -> Option<&'static str> {
     {
         Some("the repository's address looks like that of a bucket, but lacks a scheme with ://")
     } else if first.contains([':', '@', '\\']) {
-        Some(
-            "the repository's address looks like a path on another host, which pgreel reaches only if it is mounted",
-        )
+        Some("the repository's address looks like a path on another host, but lacks sftp://")
     } else {
         None
     }
@@ -90,7 +93,7 @@ fn slip_in(path: &str) -> Option<&'static str> {
 
 fn refuse(why: &str) -> Error {
     refused!("{why}")
-        .with_hint("give a directory, or s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH.")
+        .with_hint("give a directory, or s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or sftp://USER@HOST/PATH.")
 }
 
 impl FromStr for Location {
@@ -106,6 +109,7 @@ impl fmt::Display for Location {
         match self {
             Location::Memory => f.write_str("memory"),
             Location::Directory(path) => path.display().fmt(f),
+            Location::Sftp(address) => address.fmt(f),
             Location::Bucket { scheme, bucket, prefix } if prefix.is_empty() => {
                 write!(f, "{scheme}://{bucket}")
             }
@@ -149,6 +153,8 @@ mod tests {
             "s3://host:9000/b",
             "s3:///b",
             "ssh://host/srv",
+            "sftp:/host/srv",
+            "sftp://host:/srv",
             "",
         ] {
             assert!(read(text).is_err(), "{text}: {:?}", read(text));
@@ -164,6 +170,7 @@ mod tests {
             ("s3/b", "/etc/s3/b"),
             ("backups/12:00", "/etc/backups/12:00"),
             ("file:///srv", "/srv"),
+            ("SFTP://me@host:22/srv/", "sftp://me@host:22/srv"),
         ] {
             assert_eq!(read(text).unwrap(), meant);
         }

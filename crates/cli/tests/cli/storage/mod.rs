@@ -8,6 +8,7 @@ mod mounts;
 mod outages;
 mod protection;
 mod settings;
+mod sftp;
 
 use pgreel_testkit::{Cluster, FaultyProxy, Minio, Pgreel, Postgres, TempDir, scratch};
 
