@@ -15,7 +15,7 @@ pub use dropdb::DROPDB;
 pub use narrow::NARROW;
 pub use pages::{LOGICAL, PAGES};
 pub use pgbench::PGBENCH;
-pub use redo::{CONCURRENT, DATABASES, REDO, SEGMENTS, TRANSACTIONS, WRAPAROUND};
+pub use redo::{CONCURRENT, DATABASES, REDO, SEGMENTS, TRANSACTIONS};
 pub use regress::REGRESS;
 pub use shop::SHOP;
 

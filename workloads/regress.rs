@@ -1,5 +1,4 @@
 use std::fs;
-use std::path::Path;
 
 use crate::{Recording, Run, Workload, tools};
 
@@ -17,8 +16,7 @@ fn load(run: &mut Recording) {
     let original = fs::read_to_string(suite.join("parallel_schedule")).expect("read the schedule");
     // The suite of 15 has an `ignore:` line, which is an error to the driver of 16.
     fs::write(&schedule, original.replace("\nignore:", "\n#")).expect("write the schedule");
-    let pgxs = run.postgres().config("--pgxs");
-    let mut pg_regress = crate::command(Path::new(&pgxs).with_file_name("../test/regress/pg_regress"));
+    let mut pg_regress = crate::command(run.postgres().pg_regress());
     pg_regress.envs(run.client_env()).arg("--max-connections=4");
     for (option, path) in [
         ("--bindir", run.postgres().bindir()),

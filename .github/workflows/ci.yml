@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      # The tests install PostgreSQL 15 to 18 and MinIO with it.
+      # The tests install PostgreSQL 15 to 19 and MinIO with it.
       - uses: mamba-org/setup-micromamba@v2
       # Formatting, clippy and `cargo xtask test`.
       - run: .ci/run

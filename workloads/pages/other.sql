@@ -26,3 +26,7 @@ create index on scratch using gin (tags);
 create index on scratch using gist (place);
 create index on scratch using spgist (place);
 create index on scratch using bloom (id);
+
+-- From 19 on, a logical slot turns decoding on without a restart.
+select pg_create_logical_replication_slot('reader', 'pgoutput') from pg_settings where name = 'effective_wal_level';
+select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name = 'reader';

@@ -4,16 +4,14 @@ mod concurrent;
 mod databases;
 mod segments;
 mod transactions;
-mod wraparound;
 
 pub use concurrent::CONCURRENT;
 pub use databases::DATABASES;
 pub use segments::SEGMENTS;
 pub use transactions::TRANSACTIONS;
-pub use wraparound::WRAPAROUND;
 
 use super::{LOGICAL, PAGES};
 use crate::Workload;
 
-/// Between them these write every kind of record that is replayed natively, in a few seconds each.
-pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, LOGICAL, PAGES, TRANSACTIONS, WRAPAROUND];
+/// With the oracle's own wraparound, these write every kind of record that is replayed natively, in a few seconds each.
+pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, LOGICAL, PAGES, TRANSACTIONS];

@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long)]
     seed: Option<u64>,
     /// A major version, or an installation's name
-    #[arg(long, default_value = "18", value_name = "VERSION")]
+    #[arg(long, default_value = "18.6", value_name = "VERSION")]
     postgres: String,
     #[command(flatten)]
     subject: Subject,

@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long, default_value_t = 8)]
     scale: u32,
     /// A major version, or an installation's name
-    #[arg(long, default_value = "18", value_name = "VERSION")]
+    #[arg(long, default_value = "18.6", value_name = "VERSION")]
     postgres: String,
     #[command(flatten)]
     subject: Subject,

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use pgreel_bench::oracle::{Report, Row, check, coverage, rows};
+use pgreel_bench::oracle::{Report, Row, WRAPAROUND, check, coverage, rows};
 use pgreel_bench::{Table, megabytes};
 use pgreel_redo::Statistics;
 use pgreel_testkit::{Corpus, Postgres, requested_majors, workloads};
@@ -97,8 +97,8 @@ impl Args {
         };
         let mut rows = Vec::new();
         for name in &self.workloads {
-            let workload =
-                workloads::named(name).with_context(|| format!("there is no workload {name:?}"))?;
+            let workload = workloads::named(name).or((name == WRAPAROUND.name).then_some(&WRAPAROUND));
+            let workload = workload.with_context(|| format!("there is no workload {name:?}"))?;
             rows.extend(versions.iter().map(|version| Row::new(version, workload)));
         }
         for Row { options, .. } in &mut rows {

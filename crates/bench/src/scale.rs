@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(10..))]
     size: u64,
     /// The version of PostgreSQL
-    #[arg(long, default_value = "18")]
+    #[arg(long, default_value = "18.6")]
     postgres: String,
     #[command(flatten)]
     subject: Subject,

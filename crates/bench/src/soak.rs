@@ -21,7 +21,7 @@ pub struct Args {
     /// Repeats the order of an earlier run's events [default: random]
     #[arg(long)]
     seed: Option<u64>,
-    #[arg(long, default_value = "18")]
+    #[arg(long, default_value = "18.6")]
     postgres: String,
     #[command(flatten)]
     subject: Subject,

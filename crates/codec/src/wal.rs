@@ -166,7 +166,7 @@ impl WalCoder {
 
         // The labels and the first edge replace all that the identity and the skipped bytes put on the pages.
         let segment_size = SegmentSize::new(LARGEST_SEGMENT).expect("a valid segment size");
-        let identity = Identity { segment_size, ..Identity::new(Major::ALL[0], 0) };
+        let identity = Identity { segment_size, ..Identity::new(Major::OLDEST, 0) };
         let room = frame.len() - first_page;
         let mut framer = Framer::new(&mut frame[first_page..], identity, Lsn(address), Lsn(prev));
         framer.resume(&[0; PAGE_SIZE], skipped);

@@ -1,6 +1,6 @@
 //! `global/pg_control`.
 
-use pgreel_wal::typed::xlog::{Checkpoint, Parameters};
+use pgreel_wal::typed::xlog::{FullCheckpoint, Parameters};
 use pgreel_wal::{Lsn, Major, SegmentSize, Timeline, crc32c};
 use zerocopy::little_endian::{I64, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -8,18 +8,13 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligne
 use crate::{Layout, PAGE_SIZE, SEGMENT_PAGES};
 
 const FILE_SIZE: usize = 8192;
+const SLRU_SEGMENT_PAGES: u32 = 32;
+const NONCE_LEN: usize = 32;
 
-/// The control file's version and the catalog version of each major. 15 and 16 differ only in the second.
-const VERSIONS: [(u32, u32, Major); 4] = [
-    (1300, 202_209_061, Major::V15),
-    (1300, 202_307_071, Major::V16),
-    (1700, 202_406_281, Major::V17),
-    (1800, 202_506_291, Major::V18),
-];
-
+/// What comes before the checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-struct Fields {
+struct Head {
     system_id: U64,
     version: U32,
     catalog_version: U32,
@@ -27,7 +22,12 @@ struct Fields {
     _after_state: [u8; 4],
     time: I64,
     checkpoint_lsn: U64,
-    checkpoint: Checkpoint,
+}
+
+/// What follows the checkpoint in every major.
+#[derive(Clone, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Fields {
     unlogged_lsn: U64,
     min_recovery_point: U64,
     min_recovery_timeline: U32,
@@ -50,13 +50,38 @@ struct Fields {
     float_format: U64,
     page_size: U32,
     segment_pages: U32,
+}
+
+/// What is needed of the rest of the file, which nothing here changes.
+struct Tail {
+    slru_segment_pages: U32,
     wal_page_size: U32,
     wal_segment_size: U32,
-    /// Limits on names, index keys and chunks, and how floats are passed.
-    _build: [u8; 20],
     checksum_version: U32,
-    /// A nonce, from 18 on after the signedness of `char`, and then the CRC.
-    tail: [u8; 40],
+}
+
+impl Tail {
+    /// Reads up to the CRC.
+    fn take(bytes: &mut &[u8], major: Major) -> Option<Self> {
+        let has_choices = major.control_has_initdb_choices();
+        let slru_segment_pages = if has_choices { take(bytes)? } else { SLRU_SEGMENT_PAGES.into() };
+        let [wal_page_size, wal_segment_size] = take(bytes)?;
+        // Limits on names, index keys and chunks, and how floats are passed.
+        take::<[U32; 5]>(bytes)?;
+        if has_choices {
+            let _first_checksum_version: U32 = take(bytes)?;
+        }
+        let checksum_version = take(bytes)?;
+        let signedness_and_nonce = usize::from(major.control_has_char_signedness()) + NONCE_LEN;
+        bytes.split_off(..signedness_and_nonce.next_multiple_of(4))?;
+        Some(Self { slru_segment_pages, wal_page_size, wal_segment_size, checksum_version })
+    }
+}
+
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    let (value, rest) = T::read_from_prefix(bytes).ok()?;
+    *bytes = rest;
+    Some(value)
 }
 
 /// What the server was doing when it last wrote the control file.
@@ -90,7 +115,9 @@ pub enum ControlError {
     #[error("pg_control comes from a big-endian machine, which is not supported")]
     ByteOrder,
     #[error(
-        "pg_control has version {control} and catalog version {catalog}, which are not those of PostgreSQL 15 to 18"
+        "pg_control has version {control} and catalog version {catalog}, which are not those of PostgreSQL {} to {}",
+        Major::OLDEST,
+        Major::NEWEST
     )]
     Version { control: u32, catalog: u32 },
     /// A copy taken while the server was writing the file can be torn, and is worth taking again.
@@ -103,9 +130,14 @@ pub enum ControlError {
 /// The control file of a cluster that this project supports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ControlFile {
+    head: Head,
+    checkpoint: FullCheckpoint,
     fields: Fields,
+    /// From there up to the CRC.
+    tail: Vec<u8>,
     major: Major,
     segment_size: SegmentSize,
+    checksums_enabled: bool,
 }
 
 impl ControlFile {
@@ -113,53 +145,57 @@ impl ControlFile {
     pub const PATH: &str = "global/pg_control";
 
     pub fn parse(bytes: &[u8]) -> Result<Self, ControlError> {
-        let (fields, _) = Fields::read_from_prefix(bytes).map_err(|_| ControlError::Short(bytes.len()))?;
-        let (control, catalog) = (fields.version.get(), fields.catalog_version.get());
-        let Some(&(.., major)) = VERSIONS.iter().find(|known| (known.0, known.1) == (control, catalog))
-        else {
-            let swapped = VERSIONS.iter().any(|known| known.0 == control.swap_bytes());
-            return Err(if swapped {
-                ControlError::ByteOrder
-            } else {
-                ControlError::Version { control, catalog }
-            });
-        };
-        let (covered, stored) = bytes.split_at(crc_offset(major));
-        if !stored.starts_with(&crc32c(covered).to_le_bytes()) {
+        let (mut rest, short) = (bytes, || ControlError::Short(bytes.len()));
+        let head: Head = take(&mut rest).ok_or_else(short)?;
+        let major = major_of(&head)?;
+        let (checkpoint, mut rest) = FullCheckpoint::from_prefix(rest, major).ok_or_else(short)?;
+        let fields: Fields = take(&mut rest).ok_or_else(short)?;
+        let tail_start = bytes.len() - rest.len();
+        let tail = Tail::take(&mut rest, major).ok_or_else(short)?;
+        let covered = &bytes[..bytes.len() - rest.len()];
+        if take::<U32>(&mut rest).ok_or_else(short)? != crc32c(covered) {
             return Err(ControlError::Crc);
         }
         for (name, found, supported) in [
             ("the page size", fields.page_size, fields.page_size == PAGE_SIZE as u32),
-            ("the WAL page size", fields.wal_page_size, fields.wal_page_size == pgreel_wal::PAGE_SIZE as u32),
+            ("the WAL page size", tail.wal_page_size, tail.wal_page_size == pgreel_wal::PAGE_SIZE as u32),
             (
                 "a relation segment size, in pages, of",
                 fields.segment_pages,
                 fields.segment_pages == SEGMENT_PAGES,
             ),
+            (
+                "an SLRU segment size, in pages, of",
+                tail.slru_segment_pages,
+                tail.slru_segment_pages == SLRU_SEGMENT_PAGES,
+            ),
             ("the alignment", fields.alignment, fields.alignment == 8),
-            ("the checksum version", fields.checksum_version, fields.checksum_version <= 1),
-            ("the state", fields.state, fields.state < ClusterState::ALL.len() as u32),
+            ("the checksum version", tail.checksum_version, tail.checksum_version <= 1),
+            ("the state", head.state, head.state < ClusterState::ALL.len() as u32),
         ] {
             if !supported {
                 return Err(ControlError::Setting { name, found: found.get() });
             }
         }
-        let found = fields.wal_segment_size.get();
+        let found = tail.wal_segment_size.get();
         let segment_size = SegmentSize::new(found.into())
             .ok_or(ControlError::Setting { name: "the WAL segment size", found })?;
-        Ok(Self { fields, major, segment_size })
+        let checksums_enabled = tail.checksum_version != 0;
+        let tail = covered[tail_start..].to_vec();
+        Ok(Self { head, checkpoint, fields, tail, major, segment_size, checksums_enabled })
     }
 
     /// The whole file, with a fresh CRC.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = self.fields.as_bytes()[..crc_offset(self.major)].to_vec();
+        let checkpoint = self.checkpoint.to_bytes(self.major);
+        let mut bytes = [self.head.as_bytes(), &checkpoint, self.fields.as_bytes(), &self.tail].concat();
         bytes.extend(crc32c(&bytes).to_le_bytes());
         bytes.resize(FILE_SIZE, 0);
         bytes
     }
 
     pub fn system_id(&self) -> u64 {
-        self.fields.system_id.get()
+        self.head.system_id.get()
     }
 
     pub fn major(&self) -> Major {
@@ -167,7 +203,7 @@ impl ControlFile {
     }
 
     pub fn catalog_version(&self) -> u32 {
-        self.fields.catalog_version.get()
+        self.head.catalog_version.get()
     }
 
     pub fn layout(&self) -> Layout {
@@ -175,17 +211,17 @@ impl ControlFile {
     }
 
     pub fn state(&self) -> ClusterState {
-        ClusterState::ALL[self.fields.state.get() as usize]
+        ClusterState::ALL[self.head.state.get() as usize]
     }
 
     /// Where the record of the last checkpoint or restartpoint is.
     pub fn checkpoint_lsn(&self) -> Lsn {
-        Lsn(self.fields.checkpoint_lsn.get())
+        Lsn(self.head.checkpoint_lsn.get())
     }
 
     /// The contents of that record.
-    pub fn checkpoint(&self) -> &Checkpoint {
-        &self.fields.checkpoint
+    pub fn checkpoint(&self) -> &FullCheckpoint {
+        &self.checkpoint
     }
 
     /// How far a standby must replay before its files are consistent. It is zero on a primary.
@@ -202,7 +238,7 @@ impl ControlFile {
     }
 
     pub fn checksums_enabled(&self) -> bool {
-        self.fields.checksum_version != 0
+        self.checksums_enabled
     }
 
     pub fn wal_log_hints(&self) -> bool {
@@ -255,22 +291,43 @@ impl ControlFile {
     /// Describes a standby that was shut down after a restartpoint at `checkpoint`, whose record spans `lsn..end`.
     ///
     /// A server that starts in this state does not sync the directory, so the caller must.
-    pub fn set_restartpoint(&mut self, checkpoint: &Checkpoint, lsn: Lsn, end: Lsn) {
-        let fields = &mut self.fields;
-        fields.state.set(ClusterState::ShutDownInRecovery as u32);
-        fields.time = checkpoint.time;
-        fields.checkpoint_lsn.set(lsn.0);
-        fields.checkpoint = *checkpoint;
+    pub fn set_restartpoint(&mut self, checkpoint: &FullCheckpoint, lsn: Lsn, end: Lsn) {
+        self.set_checkpoint(ClusterState::ShutDownInRecovery, checkpoint, lsn);
         // The checkpoint's counters were sampled after its redo pointer was fixed. Stopping before its record could
         // leave them pointing at SLRU pages that do not exist yet.
-        fields.min_recovery_point.set(end.0);
-        fields.min_recovery_timeline = checkpoint.timeline;
-        fields.backup_start.set(0);
-        fields.backup_end.set(0);
-        fields.backup_end_required = 0;
+        self.fields.min_recovery_point.set(end.0);
+        self.fields.min_recovery_timeline = checkpoint.timeline;
+    }
+
+    /// Describes a primary that was shut down with `checkpoint`, whose record lies at its own redo pointer.
+    ///
+    /// A server that starts in this state does not sync the directory, so the caller must.
+    pub fn set_shutdown(&mut self, checkpoint: &FullCheckpoint) {
+        self.set_checkpoint(ClusterState::ShutDown, checkpoint, Lsn(checkpoint.redo.get()));
+        self.fields.min_recovery_point.set(0);
+        self.fields.min_recovery_timeline.set(0);
+    }
+
+    fn set_checkpoint(&mut self, state: ClusterState, checkpoint: &FullCheckpoint, lsn: Lsn) {
+        self.head.state.set(state as u32);
+        self.head.time = checkpoint.time;
+        self.head.checkpoint_lsn.set(lsn.0);
+        self.checkpoint = *checkpoint;
+        self.fields.backup_start.set(0);
+        self.fields.backup_end.set(0);
+        self.fields.backup_end_required = 0;
     }
 }
 
-fn crc_offset(major: Major) -> usize {
-    size_of::<Fields>() - if major >= Major::V18 { 4 } else { 8 }
+/// 15 and 16 differ only in the catalog version.
+fn major_of(head: &Head) -> Result<Major, ControlError> {
+    let (control, catalog) = (head.version.get(), head.catalog_version.get());
+    let majors = || Major::ALL.iter().copied();
+    match majors().find(|major| (major.control_version(), major.catalog_version()) == (control, catalog)) {
+        Some(major) => Ok(major),
+        None if majors().any(|major| major.control_version() == control.swap_bytes()) => {
+            Err(ControlError::ByteOrder)
+        }
+        None => Err(ControlError::Version { control, catalog }),
+    }
 }

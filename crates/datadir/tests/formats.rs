@@ -3,8 +3,8 @@
 
 use pgreel_datadir::page::{self, Page};
 use pgreel_datadir::{
-    BackupLabel, ClusterState, ControlError, ControlFile, LabelError, Layout, RelationPath, Tablespace,
-    tablespace_map,
+    BackupLabel, ClusterState, ControlError, ControlFile, LabelError, Layout, PROVEN, RelationPath, Release,
+    Tablespace, tablespace_map,
 };
 use pgreel_wal::{Fork, Lsn, Major, RelFile, SegmentSize, Timeline};
 use proptest::prelude::*;
@@ -19,6 +19,7 @@ fn control_files_read_as_pg_controldata_reads_them() {
         (include_bytes!("data/pg_control-16"), Major::V16, 7723182594032014365, 0x7C2DD8),
         (include_bytes!("data/pg_control-17"), Major::V17, 7723182598738871358, 0x83A518),
         (CONTROL_18, Major::V18, 7723182604317619296, 0x865D98),
+        (include_bytes!("data/pg_control-19"), Major::V19, 7724603993766125205, 0x85D130),
     ] {
         let control = ControlFile::parse(bytes).unwrap();
         assert_eq!((control.major(), control.system_id()), (major, system_id));
@@ -26,7 +27,8 @@ fn control_files_read_as_pg_controldata_reads_them() {
         assert_eq!(control.state(), ClusterState::ShutDown);
         assert_eq!(control.segment_size().bytes(), 1 << 20);
         assert!(control.checksums_enabled());
-        assert_eq!(control.limits().map(|(_, value)| value), [100, 8, 10, 0, 64]);
+        let locks = if major == Major::V19 { 128 } else { 64 };
+        assert_eq!(control.limits().map(|(_, value)| value), [100, 8, 10, 0, locks]);
         assert_eq!(control.to_bytes()[..bytes.len()], *bytes);
     }
 }
@@ -48,6 +50,36 @@ fn foreign_and_damaged_control_files_are_refused_by_name() {
     let crc = pgreel_wal::crc32c(&large_pages[..292]);
     large_pages[292..].copy_from_slice(&crc.to_le_bytes());
     assert_eq!(error(&large_pages), ControlError::Setting { name: "the page size", found: 16384 });
+}
+
+#[test]
+fn every_major_is_proven_in_the_releases_that_the_manual_names() {
+    let majors: Vec<u32> = Major::ALL.iter().map(|&major| major.into()).collect();
+    assert_eq!(majors, PROVEN.map(|minors| minors.major));
+
+    let rows: String = PROVEN
+        .iter()
+        .map(|it| format!("| {0} | {0}.{1} | {0}.{2} |\n", it.major, it.oldest, it.newest))
+        .collect();
+    let table = format!("| Major | Oldest | Newest |\n|---|---|---|\n{rows}\n");
+    assert!(include_str!("../../../docs/recovery.md").contains(&table), "docs/recovery.md must say\n{table}");
+    let range = format!("PostgreSQL {} to {}", Major::OLDEST, Major::NEWEST);
+    assert!(include_str!("../../../README.md").contains(&range), "README.md must say {range}");
+}
+
+#[test]
+fn a_release_knows_whether_it_is_newer_than_the_proven_ones() {
+    let newer = |version: &str| Release::parse(version).unwrap().newer_than_proven();
+    for minors in PROVEN {
+        let (major, minor) = (minors.major, minors.newest);
+        assert_eq!(newer(&format!("{major}.0")), None);
+        assert_eq!(newer(&format!("{major}.{minor} (Debian {major}.99-1)")), None);
+        assert_eq!(newer(&format!("{major}.{}-custom", minor + 1)), Some(Release { major, minor }));
+    }
+    assert_eq!(newer("99.0").map(|proven| proven.major), Some(Major::NEWEST.into()));
+    for beta in ["19beta1", "19rc1 (Debian 19~rc1-1.pgdg)", ""] {
+        assert_eq!(Release::parse(beta), None);
+    }
 }
 
 #[test]

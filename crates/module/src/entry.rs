@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, OnceLock, TryLockError};
 
 use crate::archiver::Archiver;
-use crate::{postgres, settings};
+use crate::{abi, postgres, settings};
 
 static ARCHIVER: Mutex<Option<Archiver>> = Mutex::new(None);
 
@@ -29,10 +29,11 @@ struct Magic {
 extern "C" fn Pg_magic_func() -> &'static Magic {
     static MAGIC: OnceLock<Magic> = OnceLock::new();
     MAGIC.get_or_init(|| {
-        let major = postgres::major().clamp(15, 18);
+        let abi = abi::of_server();
         Magic {
-            len: if major < 18 { std::mem::offset_of!(Magic, name) } else { size_of::<Magic>() } as c_int,
-            version: major * 100,
+            len: if abi.magic_has_name { size_of::<Magic>() } else { std::mem::offset_of!(Magic, name) }
+                as c_int,
+            version: abi.major * 100,
             function_max_args: 100,
             index_max_keys: 32,
             name_data_len: 64,
@@ -73,7 +74,7 @@ struct Callbacks {
 /// nothing, which leaves `stateless` as garbage, and take the result.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn _PG_archive_module_init(stateless: *mut StatelessCallbacks) -> &'static Callbacks {
-    if postgres::major() == 15 {
+    if !abi::of_server().callbacks_have_state {
         // SAFETY: this major passes a pointer to a struct of this layout.
         unsafe { stateless.write(StatelessCallbacks { check_configured: None, archive_file, shutdown }) };
     }

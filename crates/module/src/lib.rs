@@ -10,7 +10,7 @@
 //! | `pgreel.executable` | The worker's program. By default the binary that installed the module. |
 //! | `pgreel.stall_timeout` | How long a worker that archives nothing may hold up a shutdown or a reload. |
 //!
-//! One build serves PostgreSQL 15 to 18, so it imports only symbols that all of them export.
+//! One build serves PostgreSQL 15 to 19, so it imports only symbols that all of them export.
 
 #[cfg(not(all(
     target_os = "linux",
@@ -18,6 +18,7 @@
 )))]
 compile_error!("the archive module needs Linux with its generic signal numbers");
 
+mod abi;
 mod archiver;
 #[allow(unsafe_code)]
 mod entry;

@@ -1,6 +1,6 @@
 //! What the standard library lacks: signals, `poll`, and a clean start for a child.
 
-use std::ffi::{c_int, c_short, c_ulong};
+use std::ffi::{c_int, c_short, c_ulong, c_void};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::Command;
@@ -23,9 +23,11 @@ const O_NONBLOCK: c_int = 0o4000;
 const POLLIN: c_short = 1;
 const PR_SET_PDEATHSIG: c_int = 1;
 
-type Handler = extern "C" fn(c_int);
+/// A handler of either form. One that takes only the signal's number, as before PostgreSQL 19, never looks at the
+/// registers that hold the other two arguments.
+type Handler = extern "C" fn(c_int, *mut c_void, *mut c_void);
 
-/// Room for a `struct sigaction`, of which only the first field is read.
+/// Room for a `struct sigaction`, of which only the first field is read or changed.
 #[repr(C)]
 struct SigAction {
     handler: usize,
@@ -53,21 +55,22 @@ static SERVER_HANDLER: OnceLock<Handler> = OnceLock::new();
 
 /// Starts to take note of SIGUSR2, which still reaches the server's own handler.
 pub fn watch_sigusr2() {
-    extern "C" fn note(number: c_int) {
+    extern "C" fn note(number: c_int, info: *mut c_void, context: *mut c_void) {
         SIGUSR2_SEEN.store(true, Relaxed);
         if let Some(handler) = SERVER_HANDLER.get() {
-            handler(number);
+            handler(number, info, context);
         }
     }
     let mut current = SigAction { handler: SIG_DFL, rest: [0; 31] };
-    // SAFETY: `current` is larger than the C struct. The server's handlers take the signal's number alone, and
-    // `signal` restarts system calls just as they ask. `note` is installed only once it has a handler to call.
+    // SAFETY: `current` is larger than the C struct. `note` is installed with the server's own flags and mask, so it
+    // gets the arguments that the server's handler expects, and only once it has that handler to call.
     unsafe {
         sigaction(SIGUSR2, ptr::null(), &mut current);
         if current.handler > SIG_IGN
             && SERVER_HANDLER.set(std::mem::transmute::<usize, Handler>(current.handler)).is_ok()
         {
-            signal(SIGUSR2, note as Handler as usize);
+            current.handler = note as Handler as usize;
+            sigaction(SIGUSR2, &current, ptr::null_mut());
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 use std::time::Duration;
 
-use crate::postgres;
+use crate::abi;
 
 const PGC_SIGHUP: c_int = 2;
 const DEFAULT_STALL_TIMEOUT_MS: c_int = 10_000;
@@ -75,7 +75,7 @@ pub fn define() {
             DEFAULT_EXECUTABLE.as_c_str(),
         ),
     ];
-    let unit_ms = if postgres::major() == 15 { 0x1_0000 } else { 0x1000_0000 };
+    let unit_ms = abi::of_server().unit_ms;
     // SAFETY: every pointer is to a static, and the library is never unloaded.
     unsafe {
         for (name, summary, value, default) in strings {

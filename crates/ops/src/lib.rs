@@ -26,6 +26,7 @@ pub mod verify;
 mod conf;
 mod datadir;
 mod failure;
+mod releases;
 mod replay;
 mod scratch;
 mod session;

@@ -133,6 +133,9 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
     let (inventory, broken) = (&history.inventory, history.broken_backups());
     let Reach { timelines, gaps, damage } = Reach::of(&history, &broken)?;
     let backups = backups(&history, &broken)?;
+    if let Some(newest) = inventory.backups.iter().rfind(|backup| backup.server_version.is_some()) {
+        crate::releases::warn_if_unproven(newest);
+    }
     let last_drill: Option<Drill> = notes::readable(cluster, LAST)?;
 
     let last_backup_time = backups.iter().rfind(|backup| backup.restorable).map(|backup| backup.info.time);

@@ -14,12 +14,12 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::arena::{Arena, RecordId};
 
 /// Changes are grouped, shared out, read and written in runs of this many pages, which fit a core's cache.
-pub(crate) const EXTENT_PAGES: u32 = 64;
+pub(crate) const RUN_PAGES: u32 = 64;
 
-/// One change to one page of an extent.
+/// One change to one page of a run.
 #[derive(Clone, Copy)]
 pub(crate) struct Change {
-    /// The page's position in its extent.
+    /// The page's position in its run.
     pub page: u8,
     pub action: Action,
 }
@@ -70,30 +70,30 @@ pub(crate) struct ForkWork {
     pub keep: Option<u32>,
     /// The length that changes from before the last truncation give the fork.
     grown: u32,
-    /// For each extent with changes, its place in [`Batch::extents`].
-    pub extents: FxHashMap<u32, usize>,
+    /// For each run with changes, its place in [`Batch::runs`].
+    pub runs: FxHashMap<u32, usize>,
     /// A heap record changes the fork, so its free space is worth recording.
     pub heap: bool,
 }
 
 impl ForkWork {
     /// The fork ends up with at least this many blocks.
-    pub fn least_length(&self, extents: &[ExtentWork]) -> u32 {
-        self.extents.values().map(|&index| extents[index].grown).fold(self.grown, u32::max)
+    pub fn least_length(&self, runs: &[PageRunWork]) -> u32 {
+        self.runs.values().map(|&index| runs[index].grown).fold(self.grown, u32::max)
     }
 }
 
 #[derive(Default)]
-pub(crate) struct ExtentWork {
+pub(crate) struct PageRunWork {
     pub changes: Vec<Change>,
     /// The length that its changes since the last truncation give the fork.
     grown: u32,
 }
 
-/// A relation, a fork, an extent, and whether a heap record is changing it.
-type ExtentKey = (RelFile, Fork, u32, bool);
+/// A relation, a fork, a run, and whether a heap record is changing it.
+type PageRunKey = (RelFile, Fork, u32, bool);
 
-const RECENT_EXTENTS: usize = 256;
+const RECENT_RUNS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct RelationWork {
@@ -120,17 +120,17 @@ pub(crate) struct Batch {
     pub steps: Vec<Option<Step>>,
     pub databases: FxHashMap<DatabaseId, DatabaseWork>,
     /// Those that no fork refers to were cancelled.
-    pub extents: Vec<ExtentWork>,
-    /// Spares most changes the three lookups that lead to their extent. Whatever cancels work must empty it.
-    recent: Box<[Option<(ExtentKey, usize)>; RECENT_EXTENTS]>,
+    pub runs: Vec<PageRunWork>,
+    /// Spares most changes the three lookups that lead to their run. Whatever cancels work must empty it.
+    recent: Box<[Option<(PageRunKey, usize)>; RECENT_RUNS]>,
     /// An upper estimate of the memory held outside `records`.
     bookkeeping: usize,
-    pub circumstances: Circumstances,
+    pub flags: BatchFlags,
 }
 
 /// What was true of the WAL when a batch was closed.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Circumstances {
+pub(crate) struct BatchFlags {
     pub hint_bits_logged: bool,
     /// The end of the backup has been passed.
     pub consistent: bool,
@@ -146,10 +146,10 @@ impl Batch {
             records,
             steps: Vec::new(),
             databases: FxHashMap::default(),
-            extents: Vec::new(),
-            recent: Box::new([None; RECENT_EXTENTS]),
+            runs: Vec::new(),
+            recent: Box::new([None; RECENT_RUNS]),
             bookkeeping: 0,
-            circumstances: Circumstances::default(),
+            flags: BatchFlags::default(),
         }
     }
 
@@ -177,44 +177,44 @@ impl Batch {
     /// `heap` says that the change comes from a heap record.
     #[inline(always)]
     pub fn change(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action, heap: bool) {
-        let key = (rel, fork, block / EXTENT_PAGES, heap);
-        let slot = FxBuildHasher.hash_one((rel.number, key.2, fork as u8)) as usize % RECENT_EXTENTS;
+        let key = (rel, fork, block / RUN_PAGES, heap);
+        let slot = FxBuildHasher.hash_one((rel.number, key.2, fork as u8)) as usize % RECENT_RUNS;
         let index = match self.recent[slot] {
             Some((recent, index)) if recent == key => index,
             _ => {
-                let index = self.extent(key, true);
+                let index = self.run(key, true);
                 self.recent[slot] = Some((key, index));
                 index
             }
         };
-        let extent = &mut self.extents[index];
+        let run = &mut self.runs[index];
         if !matches!(action, Action::Redo { needs: Needs::Page, .. }) {
-            extent.grown = extent.grown.max(block.saturating_add(1));
+            run.grown = run.grown.max(block.saturating_add(1));
         }
         self.push(index, block, action);
     }
 
     /// Changes the last page of a map that was just truncated, without creating or lengthening the map.
     pub fn clear_tail(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action) {
-        let index = self.extent((rel, fork, block / EXTENT_PAGES, false), false);
+        let index = self.run((rel, fork, block / RUN_PAGES, false), false);
         self.push(index, block, action);
     }
 
     #[inline(always)]
-    fn push(&mut self, extent: usize, block: u32, action: Action) {
-        self.extents[extent].changes.push(Change { page: (block % EXTENT_PAGES) as u8, action });
+    fn push(&mut self, run: usize, block: u32, action: Action) {
+        self.runs[run].changes.push(Change { page: (block % RUN_PAGES) as u8, action });
         // A growing vector is half empty at worst.
         self.bookkeeping += 2 * size_of::<Change>();
     }
 
-    fn extent(&mut self, (rel, fork, number, heap): ExtentKey, create: bool) -> usize {
-        let unused = self.extents.len();
+    fn run(&mut self, (rel, fork, number, heap): PageRunKey, create: bool) -> usize {
+        let unused = self.runs.len();
         let work = &mut self.relation(rel).forks[fork as usize];
         work.create |= create;
         work.heap |= heap && fork == Fork::Main;
-        let index = *work.extents.entry(number).or_insert(unused);
+        let index = *work.runs.entry(number).or_insert(unused);
         if index == unused {
-            self.extents.push(ExtentWork::default());
+            self.runs.push(PageRunWork::default());
             // It takes a place in a vector, in a map and in the list of tasks.
             self.bookkeeping += 256;
         }
@@ -223,19 +223,19 @@ impl Batch {
 
     pub fn truncate(&mut self, rel: RelFile, fork: Fork, blocks: u32) {
         self.recent.fill(None);
-        let mut extents = std::mem::take(&mut self.extents);
+        let mut runs = std::mem::take(&mut self.runs);
         let work = &mut self.relation(rel).forks[fork as usize];
         work.keep = Some(work.keep.map_or(blocks, |keep| keep.min(blocks)));
-        work.grown = work.least_length(&extents).min(blocks);
-        work.extents.retain(|&number, &mut index| {
-            let extent = &mut extents[index];
-            extent.grown = 0;
-            if number == blocks / EXTENT_PAGES {
-                extent.changes.retain(|change| u32::from(change.page) < blocks % EXTENT_PAGES);
+        work.grown = work.least_length(&runs).min(blocks);
+        work.runs.retain(|&number, &mut index| {
+            let run = &mut runs[index];
+            run.grown = 0;
+            if number == blocks / RUN_PAGES {
+                run.changes.retain(|change| u32::from(change.page) < blocks % RUN_PAGES);
             }
-            number <= blocks / EXTENT_PAGES && !extent.changes.is_empty()
+            number <= blocks / RUN_PAGES && !run.changes.is_empty()
         });
-        self.extents = extents;
+        self.runs = runs;
     }
 
     pub fn drop_relation(&mut self, rel: RelFile) {

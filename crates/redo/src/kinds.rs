@@ -12,7 +12,8 @@ pub fn supports(major: Major, rmgr: Rmgr, kind: u8) -> bool {
         Rmgr::XLOG => {
             (kind <= xlog::END_OF_RECOVERY && kind != xlog::NOOP)
                 || kind == xlog::OVERWRITE_CONTRECORD
-                || (kind == xlog::CHECKPOINT_REDO && major >= Major::V17)
+                || (kind == xlog::CHECKPOINT_REDO && major.logs_redo_pointers())
+                || (kind == xlog::DECODING_STATUS_CHANGE && major.logs_decoding_status())
         }
         Rmgr::TRANSACTION => kind & xact::KIND_MASK <= xact::INVALIDATIONS,
         Rmgr::STORAGE => matches!(kind, storage::CREATE | storage::TRUNCATE),

@@ -29,7 +29,8 @@ use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_wal::Lsn;
 
 pub use compare::{
-    Comparison, Difference, Mismatch, Promotion, compare, compare_control_files, compare_promoted,
+    Comparison, Difference, FLAGGED_BY_EARLIER_MERGE, Mismatch, Promotion, compare, compare_control_files,
+    compare_promoted,
 };
 pub use error::RedoError;
 pub use kinds::supports;

@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_wal::typed::database::{self, Database};
-use pgreel_wal::typed::xlog::{self, Checkpoint, Parameters, Xlog};
+use pgreel_wal::typed::xlog::{self, FullCheckpoint, Parameters, Xlog};
 use pgreel_wal::typed::{storage, tablespace, xact};
 use pgreel_wal::{Fork, Lsn, Major, Origin, Reader, Record, RelFile, Rmgr, Timeline};
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
 use crate::arena::Arena;
-use crate::batch::{Action, Batch, Circumstances, Needs};
+use crate::batch::{Action, Batch, BatchFlags, Needs};
 use crate::error::{decoded, wrong_length};
 use crate::page::{self, Effect, visibility};
 use crate::pipeline::Pipeline;
@@ -22,7 +22,7 @@ use crate::state::State;
 use crate::{Handover, Options, RedoError, Statistics, Storage, free_space, supports};
 
 /// The checkpoint to hand over at, and the end of its record.
-pub(crate) struct Reached(Checkpoint, Lsn);
+pub(crate) struct Reached(FullCheckpoint, Lsn);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -143,9 +143,9 @@ impl<'a> Scanner<'a> {
         if lsn < wanted {
             return Ok(None);
         }
-        match xlog::parse(record) {
-            Ok(Some(Xlog::Checkpoint { checkpoint, .. })) if lsn == wanted && checkpoint.redo == redo.0 => {
-                Ok(Some(Reached(*checkpoint, record.end())))
+        match xlog::parse(record).ok().flatten().map(Xlog::widen) {
+            Some(Xlog::FullCheckpoint { checkpoint, .. }) if lsn == wanted && checkpoint.redo == redo.0 => {
+                Ok(Some(Reached(checkpoint, record.end())))
             }
             _ => Err(RedoError::Plan(format!(
                 "there is no checkpoint at {wanted} with the redo pointer {redo}"
@@ -155,7 +155,7 @@ impl<'a> Scanner<'a> {
 
     /// Closes the batch, which holds everything before `lsn`, and begins the next.
     fn submit(&mut self, lsn: Lsn) -> Result<(), RedoError> {
-        self.batch.circumstances = Circumstances {
+        self.batch.flags = BatchFlags {
             hint_bits_logged: self.control.checksums_enabled() || self.control.wal_log_hints(),
             consistent: self.backup_end.is_some_and(|end| end <= lsn),
             last: self.stage == Stage::AfterRedo,
@@ -268,14 +268,17 @@ impl<'a> Scanner<'a> {
     }
 
     fn redo_xlog(&mut self, record: &Record) -> Result<(), RedoError> {
-        match xlog::parse(record).map_err(|malformed| RedoError::unsupported(record, malformed))? {
-            Some(Xlog::Checkpoint { checkpoint, shutdown }) => self.state.checkpoint(checkpoint, shutdown),
+        let parsed = xlog::parse(record).map_err(|malformed| RedoError::unsupported(record, malformed))?;
+        match parsed.map(Xlog::widen) {
+            Some(Xlog::FullCheckpoint { checkpoint, shutdown }) => {
+                self.state.checkpoint(&checkpoint, shutdown)
+            }
             Some(Xlog::Parameters(parameters)) => self.change_parameters(record, parameters),
             Some(Xlog::BackupEnd { start }) if start == self.options.label.start => {
                 self.backup_end.get_or_insert(record.end());
                 Ok(())
             }
-            // The rest concern the WAL itself, or counters that the last checkpoint supplies.
+            // The rest concern the WAL itself, or counters and states that the last checkpoint supplies.
             _ => Ok(()),
         }
     }
@@ -361,10 +364,10 @@ impl<'a> Scanner<'a> {
     }
 
     fn redo_relation_map(&mut self, record: &Record) -> Result<(), RedoError> {
-        let expected = if self.major >= Major::V16 { 524 } else { 512 };
+        let expected = self.major.relation_map_len();
         match <[U32; 3]>::ref_from_prefix(record.main_data()) {
             Ok(([database, tablespace, length], map))
-                if *length == expected && map.len() == expected as usize =>
+                if length.get() as usize == expected && map.len() == expected =>
             {
                 self.batch.write_file((tablespace.get(), database.get()), "pg_filenode.map", map.to_vec());
                 Ok(())

@@ -79,6 +79,12 @@ struct Registration {
     registered: Timestamp,
 }
 
+/// What can be read of a registration even if its major is unknown.
+#[derive(Deserialize)]
+struct AnyRegistration {
+    major: u32,
+}
+
 /// One cluster's part of a repository.
 #[derive(Clone)]
 pub struct Cluster {
@@ -108,10 +114,12 @@ impl Repository {
     }
 
     pub fn cluster(&self, id: SystemId) -> Result<Option<Cluster>> {
-        let found = self.0.object(&registration_key(id))?;
-        found
-            .map(|object| Ok(Cluster { repository: self.clone(), registration: object.head.json()? }))
-            .transpose()
+        let Some(object) = self.0.object(&registration_key(id))? else { return Ok(None) };
+        let AnyRegistration { major } = object.head.json()?;
+        if Major::try_from(major).is_err() {
+            return Err(Error::too_new(format!("cluster {id}"), format!("PostgreSQL {major}")));
+        }
+        Ok(Some(Cluster { repository: self.clone(), registration: object.head.json()? }))
     }
 
     /// The cluster with this identity, if it is registered or the first to come.

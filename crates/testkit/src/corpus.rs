@@ -106,7 +106,7 @@ impl Corpus {
     pub fn cached(workload: &Workload, postgres: &Postgres, options: &Options) -> Self {
         workload.install_tools(postgres).unwrap_or_else(|missing| panic!("{missing}"));
         crate::drop_root();
-        let dir = cache().join("corpora").join(postgres.label()).join(options.corpus_name(workload));
+        let dir = cache().join("corpora").join(postgres.to_string()).join(options.corpus_name(workload));
         let _lock = lock(&dir).expect("lock the corpus");
         let corpus = Self { dir, postgres: postgres.clone(), _scratch: None };
         let (recipe, recipe_path) = (workload.sources.concat(), corpus.dir.join("recipe"));

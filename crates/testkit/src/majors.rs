@@ -5,13 +5,32 @@ use std::sync::OnceLock;
 
 use crate::Postgres;
 
-/// The majors that pgreel supports.
-pub const MAJORS: [u32; 4] = [15, 16, 17, 18];
+#[path = "../../datadir/src/proven.rs"]
+mod proven;
 
-/// The oldest minor of `major` that can be installed.
+use proven::{PROVEN, ProvenMinors};
+
+#[doc(hidden)]
+pub const MAJOR_COUNT: usize = PROVEN.len();
+
+/// The majors that pgreel supports, oldest first.
+pub fn all_majors() -> [u32; PROVEN.len()] {
+    PROVEN.map(|minors| minors.major)
+}
+
+fn minors_of(major: u32) -> ProvenMinors {
+    let found = PROVEN.into_iter().find(|minors| minors.major == major);
+    found.unwrap_or_else(|| panic!("PostgreSQL {major} is not one of {:?}", all_majors()))
+}
+
+/// The oldest release of `major` that is tested.
 pub fn oldest_minor(major: u32) -> String {
-    // conda-forge's 15.0 needs a libpq that is gone.
-    format!("{major}.{}", u32::from(major == 15))
+    format!("{major}.{}", minors_of(major).oldest)
+}
+
+/// The release that stands for `major` in tests.
+pub fn newest_minor(major: u32) -> String {
+    format!("{major}.{}", minors_of(major).newest)
 }
 
 pub fn in_ci() -> bool {
@@ -20,10 +39,11 @@ pub fn in_ci() -> bool {
 
 /// The majors in `PGREEL_TEST_MAJORS`, or all, oldest first.
 pub fn requested_majors() -> Vec<u32> {
-    let Ok(list) = std::env::var("PGREEL_TEST_MAJORS") else { return MAJORS.to_vec() };
+    let all = all_majors();
+    let Ok(list) = std::env::var("PGREEL_TEST_MAJORS") else { return all.to_vec() };
     let parse = |word: &str| match word.trim().parse() {
-        Ok(major) if MAJORS.contains(&major) => major,
-        _ => panic!("PGREEL_TEST_MAJORS holds {word:?}; it takes a list of {MAJORS:?}, such as 15,18"),
+        Ok(major) if all.contains(&major) => major,
+        _ => panic!("PGREEL_TEST_MAJORS holds {word:?}; it takes a list of {all:?}, such as 15,18"),
     };
     let mut majors: Vec<u32> = list.split(',').map(parse).collect();
     majors.sort_unstable();
@@ -53,6 +73,34 @@ pub fn newest() -> Postgres {
     majors().pop().expect("there is at least one major")
 }
 
+/// The newest installation that has a client program. If none has, the test is reported as not run.
+pub fn newest_with(program: &str) -> Option<Postgres> {
+    majors().into_iter().rfind(|postgres| !postgres.lacks(program))
+}
+
+/// The oldest and the newest release of the newest major that has more than one.
+pub fn minor_upgrade() -> Option<(Postgres, Postgres)> {
+    let has_several = |new: &Postgres| oldest_minor(new.major()) != new.to_string();
+    let Some(new) = majors().into_iter().rfind(has_several) else {
+        not_run("no major of this run has two releases");
+        return None;
+    };
+    Some((oldest_release(&new), new))
+}
+
+/// Two installations between which `pg_upgrade`, the second's, works.
+///
+/// The first is an oldest minor, because the second may borrow its `pg_upgrade` from an earlier release. A release
+/// cannot take over from one that came out after it: 15.20 gives each column the option `pg_attver`, which 18.6 refuses.
+pub fn major_upgrade() -> Option<(Postgres, Postgres)> {
+    let new = newest_with("pg_upgrade")?;
+    Some((oldest_release(&majors()[0]), new))
+}
+
+fn oldest_release(postgres: &Postgres) -> Postgres {
+    Postgres::find(oldest_minor(postgres.major())).unwrap_or_else(|missing| panic!("{missing}"))
+}
+
 /// Runs `test` if this run covers `major`, and says so if not.
 pub fn with_major(major: u32, test: impl FnOnce(&Postgres)) {
     match majors().iter().find(|postgres| postgres.major() == major) {
@@ -61,20 +109,21 @@ pub fn with_major(major: u32, test: impl FnOnce(&Postgres)) {
     }
 }
 
-fn not_run(why: &str) {
+pub(crate) fn not_run(why: &str) {
     // Unlike `eprintln!`, this gets past the test harness's capture.
     let _ = writeln!(std::io::stderr(), "NOT RUN: {why}");
 }
 
-/// Makes the tests `NAME::pg15` to `NAME::pg18` of `fn NAME(postgres: &Postgres)`, so that majors run
+/// Makes the tests `NAME::pg15` to `NAME::pg19` of `fn NAME(postgres: &Postgres)`, so that majors run
 /// side by side and fail apart.
 #[macro_export]
 macro_rules! test_each_major {
     ($name:ident) => {
-        $crate::test_each_major!($name: pg15 15, pg16 16, pg17 17, pg18 18);
+        $crate::test_each_major!($name: pg15 15, pg16 16, pg17 17, pg18 18, pg19 19);
     };
     ($name:ident: $($test:ident $major:literal),*) => {
         mod $name {
+            const _: () = assert!([$($major),*].len() == $crate::MAJOR_COUNT, "a major has no test");
             $(#[test]
             fn $test() {
                 $crate::with_major($major, super::$name);

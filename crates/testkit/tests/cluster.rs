@@ -79,3 +79,18 @@ fn a_staged_program_is_copied_once_and_runs_without_root() {
     assert_eq!(stage("/usr/bin/id"), id);
     assert_ne!(command(id).arg("-u").succeed(), "0");
 }
+
+#[test]
+#[should_panic(expected = "checksum verification failed")]
+fn a_damaged_page_fails_the_check_of_checksums() {
+    let mut cluster = Cluster::builder(&pgreel_testkit::newest()).start();
+    let table = cluster.sql("create table t as select 1 n; select pg_relation_filepath('t')");
+    cluster.assert_checksums();
+    cluster.stop();
+    let path = cluster.data_dir().join(table);
+    let mut bytes = std::fs::read(&path).unwrap();
+    bytes[4000] ^= 1;
+    std::fs::write(path, bytes).unwrap();
+    cluster.start();
+    cluster.assert_checksums();
+}

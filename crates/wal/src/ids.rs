@@ -2,63 +2,6 @@
 
 use std::fmt;
 
-/// A major version of PostgreSQL whose WAL this crate understands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(into = "u32", try_from = "u32")
-)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Major {
-    V15 = 15,
-    V16 = 16,
-    V17 = 17,
-    V18 = 18,
-}
-
-impl Major {
-    /// Every supported major, oldest first.
-    pub const ALL: &[Major] = &[Major::V15, Major::V16, Major::V17, Major::V18];
-
-    /// The number that begins each of this version's WAL pages.
-    pub const fn page_magic(self) -> u16 {
-        match self {
-            Major::V15 => 0xD110,
-            Major::V16 => 0xD113,
-            Major::V17 => 0xD116,
-            Major::V18 => 0xD118,
-        }
-    }
-
-    /// The version that writes this page magic.
-    pub fn from_page_magic(magic: u16) -> Option<Major> {
-        Major::ALL.iter().copied().find(|major| major.page_magic() == magic)
-    }
-}
-
-impl From<Major> for u32 {
-    fn from(major: Major) -> u32 {
-        major as u32
-    }
-}
-
-impl TryFrom<u32> for Major {
-    type Error = String;
-
-    fn try_from(number: u32) -> Result<Major, String> {
-        let found = Major::ALL.iter().copied().find(|&major| major as u32 == number);
-        found.ok_or_else(|| format!("PostgreSQL {number} is not supported, only 15 to 18"))
-    }
-}
-
-impl fmt::Display for Major {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (*self as u32).fmt(f)
-    }
-}
-
 /// A branch of the WAL. A cluster starts on 1, and each promotion begins a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]

@@ -34,9 +34,10 @@ impl PageHeader {
     pub const CONTINUES: u16 = 1;
     /// The header is a [`LongPageHeader`].
     pub const LONG: u16 = 2;
-    /// No backup was running.
+    /// No backup was running. Up to PostgreSQL 18; see [`images_removable_flag`](crate::Major::images_removable_flag).
     pub const IMAGES_REMOVABLE: u16 = 4;
-    /// The record that should continue here was lost in a crash.
+    /// The record that should continue here was lost in a crash. Up to PostgreSQL 18; see
+    /// [`overwrites_flag`](crate::Major::overwrites_flag).
     pub const OVERWRITES: u16 = 8;
 }
 

@@ -1,4 +1,4 @@
-//! The write-ahead log of PostgreSQL 15 to 18, without a server.
+//! The write-ahead log of PostgreSQL 15 to 19, without a server.
 //!
 //! WAL is one long stream of bytes, addressed by [`Lsn`]. It is cut into [`Segment`] files, and those into
 //! pages that each begin with a header. A [`Reader`] is fed pages and lends out each [`Record`] with its CRC
@@ -28,6 +28,7 @@ mod history;
 mod ids;
 pub mod layout;
 mod lsn;
+mod major;
 mod reader;
 mod record;
 mod segment;
@@ -36,8 +37,9 @@ pub mod write;
 
 pub use crc::{Crc32c, crc32c};
 pub use history::{History, HistoryError};
-pub use ids::{Fork, Major, RelFile, Rmgr, Timeline, Timestamp, Xid};
+pub use ids::{Fork, RelFile, Rmgr, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, ParseLsnError};
+pub use major::Major;
 pub use reader::{Continuation, Origin, Problem, ReadError, Reader, Records};
 pub use record::{Block, Blocks, Compression, Image, Malformed, Record};
 pub use segment::{FileName, Segment, SegmentName, SegmentSize};

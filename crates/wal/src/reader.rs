@@ -24,7 +24,7 @@ pub struct ReadError {
 pub enum Problem {
     #[error("nothing but zeros")]
     Unwritten,
-    #[error("page magic {0:04X}, which is not that of PostgreSQL 15 to 18")]
+    #[error("page magic {0:04X}, which is not that of PostgreSQL {oldest} to {newest}", oldest = Major::OLDEST, newest = Major::NEWEST)]
     UnknownMagic(u16),
     #[error("WAL pages of {0} bytes, where only 8192 is supported")]
     UnknownPageSize(u32),
@@ -156,14 +156,18 @@ impl Reader {
                 origin
             }
         };
-        const EXCLUSIVE: u16 = PageHeader::CONTINUES | PageHeader::OVERWRITES;
+        let exclusive = PageHeader::CONTINUES | origin.major.overwrites_flag();
+        let known = exclusive | PageHeader::LONG | origin.major.images_removable_flag();
         let flags = header.flags.get();
         let first = origin.segment_size.offset_of(Lsn(self.next_page)) == 0;
         let wrong = if header.magic.get() != origin.major.page_magic() {
             "a wrong magic number"
         } else if header.address.get() != self.next_page {
             "the address of another page"
-        } else if flags > 0xF || first != (flags & PageHeader::LONG != 0) || flags & EXCLUSIVE == EXCLUSIVE {
+        } else if flags & !known != 0
+            || first != (flags & PageHeader::LONG != 0)
+            || flags & exclusive == exclusive
+        {
             "impossible flags"
         } else if header.timeline.get() < self.timeline {
             "an older timeline than the page before"
@@ -195,7 +199,7 @@ impl Reader {
             self.lead = Some(Continuation { bytes: Vec::new(), len: remaining, end, abandoned: false });
         }
         let mut lead = self.lead.as_mut().filter(|lead| lead.bytes.len() < lead.len && !lead.abandoned);
-        if header.flags.get() & PageHeader::OVERWRITES != 0 {
+        if self.origin.is_some_and(|origin| header.flags.get() & origin.major.overwrites_flag() != 0) {
             self.open = None;
             if let Some(lead) = lead.take() {
                 lead.abandoned = true;

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use pgreel_testkit::process::Background;
-use pgreel_testkit::{Corpus, Options, Postgres, newest, test_each_major, workloads};
+use pgreel_testkit::{Corpus, Options, Postgres, newest_with, test_each_major, workloads};
 use pgreel_wal::{Block, Lsn, PAGE_SIZE, Reader, Record};
 
 /// A record's line in `pg_waldump`, up to its description.
@@ -69,6 +69,9 @@ fn compare(corpus: &Corpus, mut inspect: impl FnMut(&Record)) {
 }
 
 fn agrees_on_the_regression_suite(postgres: &Postgres) {
+    if postgres.lacks("pg_waldump") {
+        return;
+    }
     let (mut records, mut rmgrs) = (0, BTreeSet::new());
     compare(&Corpus::cached(&workloads::REGRESS, postgres, &Options::default()), |record| {
         records += 1;
@@ -80,10 +83,11 @@ test_each_major!(agrees_on_the_regression_suite);
 
 #[test]
 fn agrees_on_compressed_images_in_small_segments() {
+    let Some(postgres) = newest_with("pg_waldump") else { return };
     let options =
         Options { size: 1, segment_size_mb: 1, wal_compression: "pglz".into(), ..Options::default() };
     let mut compressed = 0;
-    compare(&Corpus::cached(&workloads::BULK, &newest(), &options), |record| {
+    compare(&Corpus::cached(&workloads::BULK, &postgres, &options), |record| {
         compressed += record.blocks().filter_map(|block| block.image?.compression).count();
     });
     assert!(compressed > 100, "only {compressed} images were compressed");

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use pgreel_testkit::MAJORS;
+use pgreel_testkit::all_majors;
 
 use crate::cargo;
 
 const DESCRIPTION: &str = "continuous archiving, backup and point-in-time recovery for PostgreSQL\n \
-    pgreel reads the write-ahead log of PostgreSQL 15 to 18. It stores it in half\n \
+    pgreel reads the write-ahead log of PostgreSQL 15 to 19. It stores it in half\n \
     the space of zstd, and replays it on every core.";
 
 /// Returns the path of the package.
@@ -28,7 +28,7 @@ pub fn build() -> Result<PathBuf> {
 
     fs::copy(&binary, place("usr/bin/pgreel")?)?;
     output(Command::new("strip").arg(place("usr/bin/pgreel")?))?;
-    for major in MAJORS {
+    for major in all_majors() {
         let directory = root.join(format!("usr/lib/postgresql/{major}/lib"));
         output(pgreel().args(["module", "install", "--executable", "/usr/bin/pgreel"]).arg(directory))?;
     }

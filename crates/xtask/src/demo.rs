@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use pgreel_testkit::{Cluster, MAJORS, Pgreel, Postgres, Run, command, process, scratch, wait_until};
+use pgreel_testkit::{Cluster, Pgreel, Postgres, Run, all_majors, command, process, scratch, wait_until};
 
 use crate::cargo;
 
@@ -57,11 +57,11 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// The newest major that this machine has or can get.
+/// The newest major that this machine has or can get, with all its programs.
 fn any_postgres() -> Result<Postgres> {
-    let [older @ .., newest] = MAJORS;
-    Ok(Postgres::find(newest).or_else(|missing| {
-        older.into_iter().rev().find_map(|major| Postgres::find(major).ok()).ok_or(missing)
+    let [older @ .., newest] = all_majors();
+    Ok(Postgres::find_packaged(newest).or_else(|missing| {
+        older.into_iter().rev().find_map(|major| Postgres::find_packaged(major).ok()).ok_or(missing)
     })?)
 }
 

@@ -40,13 +40,17 @@ pub fn set_up() -> Result<Coverage> {
             }
         }
     }
-    let newest = coverage.present.last().context("there is no PostgreSQL to test with")?;
+    let first = coverage.present.first().context("there is no PostgreSQL to test with")?;
+    // The tests of upgrades start from these.
+    let has_older = |postgres: &&Postgres| oldest_minor(postgres.major()) != postgres.to_string();
+    let upgraded = [first].into_iter().chain(coverage.present.iter().rfind(has_older));
+    let oldest = upgraded.filter_map(|postgres| Postgres::find(oldest_minor(postgres.major())).err());
 
     let suites = coverage.present.iter().map(|postgres| tools::regression_suite(postgres.major()));
     let programs = [("curl", "curl"), ("faketime", "faketime")];
     let programs = programs.map(|(program, package)| tools::system_program(program, package));
-    let others = suites.chain([tools::minio(), tools::azurite()]).chain(programs);
-    for missing in others.filter_map(Result::err).chain(Postgres::find(oldest_minor(newest.major())).err()) {
+    let others = suites.chain([tools::minio(), tools::azurite(), tools::sshd()]).chain(programs);
+    for missing in others.filter_map(Result::err).chain(oldest) {
         ensure!(!in_ci(), missing);
         eprintln!("warning: {missing}\n  The tests that need it will fail.");
     }

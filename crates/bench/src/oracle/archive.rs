@@ -59,11 +59,11 @@ impl Archive {
             let chunk = chunk.context("the archive ends before the restore point")?;
             let mut records = reader.feed(&chunk);
             while let Some(record) = records.next_record()? {
-                match xlog::parse(&record)? {
+                match xlog::parse(&record)?.map(Xlog::widen) {
                     Some(Xlog::BackupEnd { start }) if start == self.label.start => {
                         backup_end = Some(record.end())
                     }
-                    Some(Xlog::Checkpoint { checkpoint, .. }) => {
+                    Some(Xlog::FullCheckpoint { checkpoint, .. }) => {
                         let redo = Lsn(checkpoint.redo.get());
                         if backup_end.is_some_and(|end| end <= redo) {
                             found.push(Checkpoint { redo, record: record.lsn() });

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail, ensure};
 use pgreel_datadir::{ControlFile, PAGE_SIZE};
-use pgreel_redo::{Comparison, Statistics};
+use pgreel_redo::{Comparison, FLAGGED_BY_EARLIER_MERGE, Statistics};
 use pgreel_testkit::{Cluster, Corpus, Postgres, Run, file_names};
 use pgreel_wal::Lsn;
 
@@ -64,6 +64,10 @@ pub fn check(corpus: &Corpus, hand_over: HandOver) -> Result<Report> {
         if comparison.different > 0 {
             return Err(describe(&comparison, &native, &stock)).with_context(run);
         }
+        ensure!(
+            !comparison.exempted.contains_key(FLAGGED_BY_EARLIER_MERGE),
+            "native replay flagged a GiST page"
+        );
         report.statistics += &handover.statistics;
         (report.wal_bytes, report.pages, report.exempted) =
             (handover.statistics.wal_bytes, comparison.pages, comparison.exempted);
@@ -156,11 +160,11 @@ fn finish(cluster: &mut Cluster, corpus: &Corpus, control: &ControlFile) -> Resu
     }
     let state = cluster.sql(STATE);
     cluster.assert_same_data(&corpus.digest());
-    cluster.stop();
     if control.checksums_enabled() {
         // This also covers the maps, which the comparison does not take byte for byte.
-        cluster.command("pg_checksums").arg("--check").succeed();
+        cluster.assert_checksums();
     }
+    cluster.stop();
     Ok(state)
 }
 

@@ -4,7 +4,9 @@ mod archive;
 mod check;
 pub mod coverage;
 pub mod rows;
+mod wraparound;
 
 pub use archive::{Archive, Checkpoint};
 pub use check::{HandOver, Report, check};
 pub use rows::Row;
+pub use wraparound::WRAPAROUND;

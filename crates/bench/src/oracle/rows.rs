@@ -4,7 +4,7 @@ use std::fmt;
 
 use pgreel_testkit::{Options, Workload, oldest_minor, workloads};
 
-use super::HandOver;
+use super::{HandOver, WRAPAROUND};
 
 #[derive(Clone, Debug)]
 pub struct Row {
@@ -80,7 +80,7 @@ pub fn quick(major: u32) -> Vec<Row> {
         let row = Row::new(major, workload).checksums((index + major).is_multiple_of(2));
         if workload.name == workloads::CONCURRENT.name { row.images("pglz").timeline_switch() } else { row }
     };
-    (0..).zip(workloads::REDO).map(row).collect()
+    (0..).zip(workloads::REDO.iter().chain([&WRAPAROUND])).map(row).collect()
 }
 
 /// All rows for one major.
@@ -91,17 +91,24 @@ pub fn full(major: u32) -> Vec<Row> {
     let odd = major % 2 == 1;
     // The regression suite runs on the newest minors only: its tests for bugs since fixed crash the oldest.
     let mut rows = vec![Row::new(major, &REGRESS).checksums(odd)];
+    // Every block comes with an image that must not be applied.
+    let with_unused_images = Row::new(major, &CONCURRENT).size(25).with(|options| {
+        options.settings.push(("wal_consistency_checking".to_owned(), "all".to_owned()));
+    });
     rows.extend(match major {
         15 => vec![Row::new(major, &SHOP).size(2).images("lz4"), Row::new(&oldest, &DROPDB).size(20)],
         16 => vec![Row::new(major, &SEGMENTS)],
         17 => vec![
             Row::new(major, &REGRESS).backup(Backup::SpansLoad),
-            Row::new(major, &BULK).size(3).images("zstd"),
+            // The build of the newest minor lacks zstd.
+            Row::new(&oldest, &BULK).size(3).images("zstd"),
         ],
-        // Every block comes with an image that must not be applied.
-        _ => vec![Row::new(major, &CONCURRENT).size(25).with(|options| {
-            options.settings.push(("wal_consistency_checking".to_owned(), "all".to_owned()));
-        })],
+        18 => vec![with_unused_images],
+        _ => vec![
+            with_unused_images,
+            Row::new(major, &SHOP).size(2).images("pglz"),
+            Row::new(major, &REGRESS).backup(Backup::SpansLoad).checksums(!odd),
+        ],
     });
     rows.push(Row::new(major, &CONCURRENT).backup(Backup::FromStandby).checksums(!odd));
     rows.push(Row::new(major, &TRANSACTIONS).images("off").timeline_switch().with(|options| {

@@ -5,7 +5,7 @@ use pgreel_testkit::{Corpus, Options, Postgres, Workload, workloads};
 #[derive(clap::Args, Debug, Clone)]
 pub struct Corpora {
     /// PostgreSQL's major or exact version
-    #[arg(long, value_name = "VERSION", default_value = "18")]
+    #[arg(long, value_name = "VERSION", default_value = "18.6")]
     pub postgres: String,
     /// Percent of each workload's standard length; targets are for 100
     #[arg(long, value_name = "PERCENT", default_value_t = 100)]

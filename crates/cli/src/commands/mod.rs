@@ -28,7 +28,7 @@ use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use crate::output;
 use crate::settings::{Flags, Purpose, Settings};
 
-/// Continuous archiving, backup and point-in-time recovery for PostgreSQL 15 to 18
+/// Continuous archiving, backup and point-in-time recovery for PostgreSQL 15 to 19
 #[derive(Parser)]
 #[command(name = "pgreel", version, disable_help_flag = true)]
 pub struct Cli {

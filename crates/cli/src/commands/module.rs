@@ -19,7 +19,7 @@ const SLOT_LEN: usize = 4096;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Write pgreel.so, which serves PostgreSQL 15 to 18
+    /// Write pgreel.so, which serves PostgreSQL 15 to 19
     Install {
         /// Where to write it [default: the library directory of the server, or else of pg_config]
         #[arg(value_name = "DIR")]

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use pgreel_testkit::process::{self, Signal};
-use pgreel_testkit::{Cluster, file_names, is_segment_name, newest, wait_for, wait_until};
+use pgreel_testkit::{Cluster, file_names, is_segment_name, newest, newest_with, wait_for, wait_until};
 
 use crate::support::{Repo, files_under, mark, marks};
 
@@ -137,11 +137,12 @@ fn a_second_cluster_is_refused_until_setup_registers_it() {
 
 #[test]
 fn segments_of_other_sizes_cross_the_rollover_of_their_names() {
+    let Some(postgres) = newest_with("pg_resetwal") else { return };
     for (megabytes, first, rolled) in [
         (64, "00000001000000000000003D", "000000010000000100000000"),
         (1, "000000010000000000000FFD", "000000010000000100000000"),
     ] {
-        let (repo, postgres) = (Repo::new(), newest());
+        let repo = Repo::new();
         let mut server = repo.archiving(&postgres).segment_size_mb(megabytes).create();
         assert!(
             postgres

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use jiff::{SignedDuration, Timestamp};
 use pgreel_repo::backup::{BackupId, Node};
 use pgreel_testkit::process::Background;
-use pgreel_testkit::{Cluster, Miniature, Run, command, majors, newest, tools};
+use pgreel_testkit::{Cluster, Miniature, Run, command, majors, newest, newest_with, tools};
 use serde_json::{Value, json};
 
 use crate::support::{Repo, files_under, flip, mark, marks};
@@ -179,7 +179,8 @@ fn a_stored_backup_whose_start_files_are_wrong_is_found_by_verify_and_by_the_nex
 
 #[test]
 fn an_adopted_backup_must_be_what_its_manifest_says() {
-    for postgres in majors() {
+    let Some(newest) = newest_with("pg_basebackup") else { return };
+    for postgres in majors().into_iter().filter(|postgres| postgres.major() <= newest.major()) {
         let repo = Repo::new();
         let server = Cluster::builder(&postgres).segment_size_mb(1).plain_archive().start();
         mark(&server, 1);
@@ -189,7 +190,7 @@ fn an_adopted_backup_must_be_what_its_manifest_says() {
         let base = PathBuf::from(repo.path("base"));
         let adopt = || repo.pgreel.run(["backup", "--adopt", &repo.path("base")]);
         let all = ["NONE", "SHA224", "SHA256", "SHA384", "SHA512", "CRC32C"];
-        for algorithm in if postgres.major() == newest().major() { &all[..] } else { &all[5..] } {
+        for algorithm in if postgres == newest { &all[..] } else { &all[5..] } {
             let _ = fs::remove_dir_all(&base);
             let flags = [
                 "--checkpoint=fast",
@@ -270,7 +271,8 @@ fn a_wrong_clock_on_the_client_reaches_neither_the_id_nor_the_time() {
 
 #[test]
 fn corrupt_pages_stay_counted_until_they_change() {
-    let (repo, postgres) = (Repo::new(), newest());
+    let Some(postgres) = newest_with("pg_checksums") else { return };
+    let repo = Repo::new();
     let mut server = repo.archiving(&postgres).set("autovacuum", "off").start();
     server.sql("create table t as select generate_series(1, 2000) n");
     let path = server.sql("select pg_relation_filepath('t')");

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use pgreel_testkit::{Builder, Cluster, Postgres, Run, majors, newest};
+use pgreel_testkit::{Builder, Cluster, Postgres, Run, major_upgrade, majors, newest, newest_with};
 use serde_json::{Value, json};
 
 use crate::support::{Repo, flip, mark};
@@ -128,9 +128,8 @@ fn a_command_acts_on_the_cluster_that_it_reaches_and_never_guesses() {
 
 #[test]
 fn a_successor_is_recognised_by_what_pg_upgrade_left_in_it() {
-    let (repo, to) = (Repo::new(), newest());
-    // `pg_upgrade` takes equal majors too.
-    let from = majors().into_iter().rev().nth(1).unwrap_or(to.clone());
+    let Some((from, to)) = major_upgrade() else { return };
+    let repo = Repo::new();
     let mut old = unrelated(&from).create();
     protect(&repo, &mut old, &["--name", "shop"]);
     repo.backup(&old, &[]);
@@ -213,8 +212,9 @@ fn setup_refuses_a_copy_until_its_original_has_ended() {
 
 #[test]
 fn check_notices_checksums_that_the_last_real_backup_lacks() {
+    let Some(postgres) = newest_with("pg_checksums") else { return };
     let repo = Repo::new();
-    let mut server = repo.archiving(&newest()).checksums(false).start();
+    let mut server = repo.archiving(&postgres).checksums(false).start();
     repo.backup(&server, &[]);
     let pgreel = repo.pgreel.server(&server);
     pgreel.run(["check"]).success();

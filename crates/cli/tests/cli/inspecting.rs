@@ -189,6 +189,9 @@ fn names_are_right_or_absent_and_stay_text() {
 
 test_each_major!(counts_and_sizes_by_kind_equal_those_of_pg_waldump);
 fn counts_and_sizes_by_kind_equal_those_of_pg_waldump(postgres: &Postgres) {
+    if postgres.lacks("pg_waldump") {
+        return;
+    }
     let pgreel = binary();
     let corpus = Corpus::cached(&workloads::REGRESS, postgres, &Options::default());
     let (segments, directory) = (corpus.segments(), corpus.wal_dir());

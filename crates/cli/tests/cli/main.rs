@@ -20,6 +20,7 @@ mod incrementals;
 mod inert;
 mod inspecting;
 mod leases;
+mod majors;
 mod merging;
 mod native;
 mod policies;

@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use pgreel_testkit::{
-    Cluster, Postgres, Run, Shutdown, file_names, is_segment_name, majors, newest, oldest_minor,
-};
+use pgreel_testkit::{Cluster, Run, Shutdown, file_names, is_segment_name, majors, minor_upgrade, newest};
 
 use crate::support::{Repo, flip, mark, marks};
 
@@ -85,8 +83,8 @@ fn multixacts_stay_readable_when_the_minor_is_upgraded_in_mid_archive() {
         select count(*), sum(hashtext(id || mode || xid)) from pg_control_checkpoint(),
           generate_series(oldest_multi_xid::text::int, next_multixact_id::text::int - 1) id,
           pg_get_multixact_members(id::text::xid)";
-    let (repo, new) = (Repo::new(), newest());
-    let old = Postgres::find(oldest_minor(new.major())).unwrap();
+    let Some((old, new)) = minor_upgrade() else { return };
+    let repo = Repo::new();
     let mut server = repo.archiving(&old).set("autovacuum", "off").start();
     server.sql("alter database template0 allow_connections true");
     server.sql("create table shared (n int primary key, hits int)");

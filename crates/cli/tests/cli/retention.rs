@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Instant;
 
 use pgreel_testkit::process::{Background, Signal, signal};
-use pgreel_testkit::{Cluster, Run, majors, newest, tree_size, wait_until};
+use pgreel_testkit::{Cluster, Run, major_upgrade, newest, tree_size, wait_until};
 use serde_json::{Value, json};
 
 use crate::support::{Repo, files_under, flip, mark, marks};
@@ -22,7 +22,8 @@ fn assert_healthy(repo: &Repo) {
 
 #[test]
 fn after_an_upgrade_each_cluster_has_a_retention_of_its_own() {
-    let (repo, from, to) = (Repo::new(), majors().remove(0), newest());
+    let Some((from, to)) = major_upgrade() else { return };
+    let repo = Repo::new();
     let mut old = repo.archiving(&from).checksums(true).start();
     old.switch_timeline();
     old.switch_timeline();

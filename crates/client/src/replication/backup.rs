@@ -67,7 +67,7 @@ impl<'a> BaseBackup<'a> {
         }
         // Without a map, tablespaces come as links, for whose targets tar has 99 bytes. With one, version 15 silently
         // leaves out those that lie inside pg_tblspc.
-        let map = major >= Major::V16;
+        let map = major.maps_tablespaces_safely();
         // The replication grammar has no backslash escapes, so `quote_literal` does not fit.
         let command =
             format!("BASE_BACKUP (LABEL '{}', TABLESPACE_MAP {map}, {OPTIONS})", label.replace('\'', "''"));

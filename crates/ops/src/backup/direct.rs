@@ -10,7 +10,7 @@ use pgreel_client::{ConnInfo, Connection, Position};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::BackupEnd;
 use pgreel_repo::backup::BackupInfo;
-use pgreel_wal::{FileName, Major, Timeline};
+use pgreel_wal::{FileName, Timeline};
 
 use super::clock::ServerTime;
 use super::intake::Intake;
@@ -55,7 +55,7 @@ pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<O
 
 /// They are meant for applications, and a backup's session waits for a checkpoint and then idles for hours.
 fn lift_time_limits(session: &mut Connection) -> Result<()> {
-    let newer = if session.major() >= Major::V17 { "set transaction_timeout = 0;" } else { "" };
+    let newer = if session.major().has_transaction_timeout() { "set transaction_timeout = 0;" } else { "" };
     session.batch(&format!(
         "{newer} set statement_timeout = 0; set lock_timeout = 0; set idle_session_timeout = 0; \
          set idle_in_transaction_session_timeout = 0; set client_min_messages = warning"

@@ -128,7 +128,7 @@ fn receive(
 
 fn ensure_tablespaces_can_be_sent(backup: &BaseBackup, major: Major) -> Result<()> {
     let mut locations = backup.tablespaces().iter().filter_map(|tablespace| tablespace.location.as_ref());
-    if major == Major::V15
+    if !major.maps_tablespaces_safely()
         && let Some(long) = locations.find(|location| location.as_os_str().len() > LONGEST_LINK)
     {
         bail!(

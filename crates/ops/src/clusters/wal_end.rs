@@ -59,9 +59,13 @@ impl WalEnd {
     /// The id that the next transaction would get, unless the WAL does not tell.
     fn next_xid(&self, wal: &TimelineWal) -> Result<Option<Xid>> {
         let at_checkpoint = |(place, _): (Range<Lsn>, Lsn)| {
-            unless_lost(wal.find_record(place, |record| match xlog::parse(record) {
-                Ok(Some(Xlog::Checkpoint { checkpoint, .. })) => Some(Xid(checkpoint.next_xid.get() as u32)),
-                _ => None,
+            unless_lost(wal.find_record(place, |record| {
+                match xlog::parse(record).map(|parsed| parsed.map(Xlog::widen)) {
+                    Ok(Some(Xlog::FullCheckpoint { checkpoint, .. })) => {
+                        Some(Xid(checkpoint.next_xid.get() as u32))
+                    }
+                    _ => None,
+                }
             }))
         };
         let at_checkpoint = self.checkpoint.clone().map(at_checkpoint).transpose()?.flatten().flatten();

@@ -101,6 +101,7 @@ fn make_plan(cluster: &Cluster, request: &Request) -> Result<(ClusterHistory, Pl
     let goal = Goal { backup: request.backup.clone(), timeline: request.timeline, ..Goal::default() };
     let plan = Plan::make(&history, &goal)?;
     plan.warn(&history)?;
+    crate::releases::warn_if_unproven(&plan.backup);
     Ok((history, plan))
 }
 

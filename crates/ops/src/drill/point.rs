@@ -139,8 +139,8 @@ fn control_at(
 ) -> Result<ControlFile> {
     let found =
         plan.wal.find_record(label.checkpoint..Lsn(label.checkpoint.0.saturating_add(1)), |record| {
-            match xlog::parse(record) {
-                Ok(Some(Xlog::Checkpoint { checkpoint, .. })) => Some((*checkpoint, record.end())),
+            match xlog::parse(record).ok()??.widen() {
+                Xlog::FullCheckpoint { checkpoint, .. } => Some((checkpoint, record.end())),
                 _ => None,
             }
         })?;

@@ -109,29 +109,37 @@ fn detail(record: &Record, major: Major) -> Option<String> {
         let dropped: String = outcome.dropped().map(|rel| format!("; drops {rel}")).collect();
         return Some(format!("{} at {}{dropped}", outcome.xid, postgres_time(instant(outcome.time))));
     }
-    Some(match (xlog::parse(record).ok()?, storage::parse(record).ok()?, database::parse(record).ok()?) {
-        (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => {
-            format!("redo {}; timeline {}", Lsn(checkpoint.redo.get()), checkpoint.timeline)
-        }
-        (Some(Xlog::RestorePoint { name, .. }), ..) => {
-            format!("{:?}", Encoding::of_shared_name(name, []).decode(name))
-        }
-        (Some(Xlog::BackupEnd { start }), ..) => format!("started at {start}"),
-        (Some(Xlog::EndOfRecovery { timeline, previous, .. }), ..) => {
-            format!("timeline {previous} to {timeline}")
-        }
-        (_, Some(storage::Storage::Create { rel, fork }), _) => format!("{rel} fork {}", fork.name()),
-        (_, Some(storage::Storage::Truncate { rel, blocks, .. }), _) => format!("{rel} to {blocks} blocks"),
-        (
-            ..,
-            Some(
-                database::Database::Copy { database, .. }
-                | database::Database::Create { database, .. }
-                | database::Database::Drop { database, .. },
-            ),
-        ) => {
-            format!("database {database}")
-        }
-        _ => return None,
-    })
+    Some(
+        match (
+            xlog::parse(record).ok()?.map(Xlog::widen),
+            storage::parse(record).ok()?,
+            database::parse(record).ok()?,
+        ) {
+            (Some(Xlog::FullCheckpoint { checkpoint, .. }), ..) => {
+                format!("redo {}; timeline {}", Lsn(checkpoint.redo.get()), checkpoint.timeline)
+            }
+            (Some(Xlog::RestorePoint { name, .. }), ..) => {
+                format!("{:?}", Encoding::of_shared_name(name, []).decode(name))
+            }
+            (Some(Xlog::BackupEnd { start }), ..) => format!("started at {start}"),
+            (Some(Xlog::EndOfRecovery { timeline, previous, .. }), ..) => {
+                format!("timeline {previous} to {timeline}")
+            }
+            (_, Some(storage::Storage::Create { rel, fork }), _) => format!("{rel} fork {}", fork.name()),
+            (_, Some(storage::Storage::Truncate { rel, blocks, .. }), _) => {
+                format!("{rel} to {blocks} blocks")
+            }
+            (
+                ..,
+                Some(
+                    database::Database::Copy { database, .. }
+                    | database::Database::Create { database, .. }
+                    | database::Database::Drop { database, .. },
+                ),
+            ) => {
+                format!("database {database}")
+            }
+            _ => return None,
+        },
+    )
 }

@@ -1,6 +1,6 @@
 //! The names of record kinds, as `pg_waldump` prints them.
 
-use pgreel_wal::typed::xact;
+use pgreel_wal::typed::{xact, xlog};
 use pgreel_wal::{Major, Record, Rmgr};
 
 /// A record's kind without the bit that only says how a transaction's end is laid out.
@@ -14,7 +14,8 @@ pub(super) fn name(major: Major, rmgr: Rmgr, kind: u8) -> String {
     let names = match rmgr {
         Rmgr::XLOG => {
             "CHECKPOINT_SHUTDOWN CHECKPOINT_ONLINE NOOP NEXTOID SWITCH BACKUP_END PARAMETER_CHANGE RESTORE_POINT \
-             FPW_CHANGE END_OF_RECOVERY FPI_FOR_HINT FPI - OVERWRITE_CONTRECORD CHECKPOINT_REDO"
+             FPW_CHANGE END_OF_RECOVERY FPI_FOR_HINT FPI ASSIGN_LSN OVERWRITE_CONTRECORD CHECKPOINT_REDO \
+             LOGICAL_DECODING_STATUS_CHANGE"
         }
         Rmgr::TRANSACTION => "COMMIT PREPARE ABORT COMMIT_PREPARED ABORT_PREPARED ASSIGNMENT INVALIDATION",
         Rmgr::STORAGE => "- CREATE TRUNCATE",
@@ -24,7 +25,7 @@ pub(super) fn name(major: Major, rmgr: Rmgr, kind: u8) -> String {
         Rmgr::MULTIXACT => "ZERO_OFF_PAGE ZERO_MEM_PAGE CREATE_ID TRUNCATE_ID",
         Rmgr::RELMAP => "UPDATE",
         Rmgr::STANDBY => "LOCK RUNNING_XACTS INVALIDATIONS",
-        Rmgr::HEAP2 if major < Major::V17 => {
+        Rmgr::HEAP2 if !major.has_one_prune_layout() => {
             "REWRITE PRUNE VACUUM FREEZE_PAGE VISIBLE MULTI_INSERT LOCK_UPDATED NEW_CID"
         }
         Rmgr::HEAP2 => {
@@ -55,8 +56,22 @@ pub(super) fn name(major: Major, rmgr: Rmgr, kind: u8) -> String {
     };
     let initialises = matches!(rmgr, Rmgr::HEAP | Rmgr::HEAP2 | Rmgr::BRIN) && kind & 0x80 != 0;
     let index = usize::from(if initialises { kind & 0x70 } else { kind } >> 4);
-    match names.split(' ').nth(index).filter(|name| name.len() > 1) {
+    match names.split(' ').nth(index).filter(|name| name.len() > 1 && exists(major, rmgr, kind)) {
         Some(name) => format!("{name}{}", if initialises { "+INIT" } else { "" }),
         None => format!("UNKNOWN ({kind:x})"),
+    }
+}
+
+/// Whether `major` has a kind that is named above.
+fn exists(major: Major, rmgr: Rmgr, kind: u8) -> bool {
+    const VISIBLE: u8 = 0x40;
+    const GIST_ASSIGN_LSN: u8 = 0x70;
+    match (rmgr, kind) {
+        (Rmgr::XLOG, xlog::ASSIGN_LSN) => major.assigns_lsns_in_xlog(),
+        (Rmgr::XLOG, xlog::CHECKPOINT_REDO) => major.logs_redo_pointers(),
+        (Rmgr::XLOG, xlog::DECODING_STATUS_CHANGE) => major.logs_decoding_status(),
+        (Rmgr::HEAP2, VISIBLE) => !major.sets_visibility_with_changes(),
+        (Rmgr::GIST, GIST_ASSIGN_LSN) => !major.assigns_lsns_in_xlog(),
+        _ => true,
     }
 }

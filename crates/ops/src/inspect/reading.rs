@@ -121,8 +121,8 @@ impl BackwardWalk<'_> {
     }
 
     fn next_xid_in(&self, checkpoint: Range<Lsn>) -> Result<Option<Xid>> {
-        let found = self.wal.find_record(checkpoint, |record| match xlog::parse(record) {
-            Ok(Some(Xlog::Checkpoint { checkpoint, .. })) => Some(Xid(checkpoint.next_xid.get() as u32)),
+        let found = self.wal.find_record(checkpoint, |record| match xlog::parse(record).ok()??.widen() {
+            Xlog::FullCheckpoint { checkpoint, .. } => Some(Xid(checkpoint.next_xid.get() as u32)),
             _ => None,
         });
         Ok(unless_lost(found)?.flatten())

@@ -32,7 +32,6 @@ const SESSION_SETTINGS: &[&str] = &[
     "zero_damaged_pages=off",
     "ignore_checksum_failure=off",
 ];
-const SESSION_SETTINGS_FROM_17: &[&str] = &["transaction_timeout=0", "event_triggers=off"];
 
 const FEWEST_CONNECTIONS: u32 = 32;
 
@@ -86,8 +85,9 @@ fn open_up(setup: &Setup, database: &'static str) -> Result<(String, &'static st
 }
 
 fn session_settings(major: Major) -> impl Iterator<Item = &'static str> {
-    let later = if major >= Major::V17 { SESSION_SETTINGS_FROM_17 } else { &[] };
-    SESSION_SETTINGS.iter().chain(later).copied()
+    let timeout = major.has_transaction_timeout().then_some("transaction_timeout=0");
+    let triggers = major.can_disable_event_triggers().then_some("event_triggers=off");
+    SESSION_SETTINGS.iter().copied().chain(timeout).chain(triggers)
 }
 
 impl Login {

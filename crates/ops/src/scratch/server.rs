@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use pgreel_base::{Error, ErrorKind};
-use pgreel_wal::Major;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Place, Programs};
@@ -137,11 +136,8 @@ impl Setup {
             command.arg([name.as_ref(), path.as_os_str()].join(std::ffi::OsStr::new("")));
         }
         command.args(SETTINGS.iter().map(|setting| format!("--{setting}")));
-        command.arg(if self.programs.major < Major::V17 {
-            "--db_user_namespace=off"
-        } else {
-            "--summarize_wal=off"
-        });
+        command.args(self.programs.major.has_user_namespaces().then_some("--db_user_namespace=off"));
+        command.args(self.programs.major.can_summarize_wal().then_some("--summarize_wal=off"));
         command.stderr(File::create(self.log())?);
         Ok(command)
     }

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use pgreel_base::{Error, Progress, lock, parallel};
+use pgreel_base::{Error, ErrorKind, Progress, lock, parallel};
 use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_repo::{Cluster, Note, ObjectEntry, ObjectKind, Repository, Role, SystemId, Work};
 use pgreel_wal::Timeline;
@@ -84,12 +84,16 @@ pub fn verify(repository: &Repository, wanted: Option<SystemId>, progress: &dyn 
     let mut clusters = Vec::new();
     if wanted.is_some() {
         clusters.push(choose_cluster(repository, wanted)?);
-    } else if let Some(all) = faults.note(repository.clusters())? {
-        clusters = all;
     } else {
         for id in ids {
-            clusters.extend(faults.note(repository.cluster(id))?.flatten());
+            match repository.listed_cluster(id) {
+                Err(error) if error.kind() == ErrorKind::TooNew => {
+                    tracing::warn!("cluster {id} is not verified: {}", error.message());
+                }
+                found => clusters.extend(faults.note(found)?.flatten()),
+            }
         }
+        clusters.sort_by_key(Cluster::registered);
     }
     let run = |cluster| Check { cluster, faults: Faults::default(), progress }.run();
     let clusters: Vec<ClusterReport> = clusters.iter().map(run).collect::<Result<_>>()?;

@@ -1,7 +1,7 @@
 //! Compares control files, field by field. A wrong counter there loses rows without any error.
 
 use pgreel_datadir::ControlFile;
-use pgreel_wal::typed::xlog::Checkpoint;
+use pgreel_wal::typed::xlog::FullCheckpoint;
 
 use super::{Difference, Mismatch};
 
@@ -11,11 +11,11 @@ enum Agreement {
     Always,
     /// PostgreSQL takes this from the checkpoint that it starts at, and may ignore it in those that it replays.
     UnlessStale,
-    /// It says when and where the server wrote the checkpoint, which is not decided by the WAL before it.
+    /// It says when, where and with which settings the server wrote the checkpoint. The WAL does not decide that.
     Never,
 }
 
-type Field = (&'static str, Agreement, fn(&Checkpoint) -> u64);
+type Field = (&'static str, Agreement, fn(&FullCheckpoint) -> u64);
 
 /// By the names that `pg_controldata` prints.
 const CHECKPOINT_FIELDS: &[Field] = &[
@@ -24,10 +24,11 @@ const CHECKPOINT_FIELDS: &[Field] = &[
     ("PrevTimeLineID", Agreement::Never, |it| it.previous_timeline.get().into()),
     ("time of the checkpoint", Agreement::Never, |it| it.time.get().cast_unsigned()),
     ("full_page_writes", Agreement::Always, |it| it.full_page_writes.into()),
+    ("logical decoding", Agreement::Never, |it| it.logical_decoding.into()),
     ("NextXID", Agreement::Always, |it| it.next_xid.get()),
     ("NextOID", Agreement::Always, |it| it.next_oid.get().into()),
     ("NextMultiXactId", Agreement::Always, |it| it.next_multi.get().into()),
-    ("NextMultiOffset", Agreement::Always, |it| it.next_multi_offset.get().into()),
+    ("NextMultiOffset", Agreement::Always, |it| it.next_multi_offset.get()),
     ("oldestXID", Agreement::Always, |it| it.oldest_xid.get().into()),
     ("oldestXID's DB", Agreement::UnlessStale, |it| it.oldest_xid_database.get().into()),
     ("oldestActiveXID", Agreement::Always, |it| it.oldest_active_xid.get().into()),
@@ -75,9 +76,9 @@ fn named_fields(control: &ControlFile) -> Vec<(&'static str, u64)> {
 /// How the shutdown checkpoints of two promoted servers differ. `handover` is the last checkpoint record that native
 /// replay took in.
 pub(super) fn compare_shutdown_checkpoints(
-    native: &Checkpoint,
-    stock: &Checkpoint,
-    handover: &Checkpoint,
+    native: &FullCheckpoint,
+    stock: &FullCheckpoint,
+    handover: &FullCheckpoint,
 ) -> Vec<Mismatch> {
     let mut mismatches = Vec::new();
     for &(name, agreement, read) in CHECKPOINT_FIELDS {
@@ -102,12 +103,12 @@ mod tests {
     #[test]
     fn every_field_of_a_checkpoint_is_named() {
         let is_read = |index: &usize| {
-            let mut checkpoint = Checkpoint::new_zeroed();
+            let mut checkpoint = FullCheckpoint::new_zeroed();
             checkpoint.as_mut_bytes()[*index] = 1;
             CHECKPOINT_FIELDS.iter().any(|(_, _, read)| read(&checkpoint) != 0)
         };
-        let unread: Vec<usize> = (0..size_of::<Checkpoint>()).filter(|index| !is_read(index)).collect();
+        let unread: Vec<usize> = (0..size_of::<FullCheckpoint>()).filter(|index| !is_read(index)).collect();
         // Padding, and a copy of the setting `wal_level`.
-        assert_eq!(unread, (17..24).chain(60..64).chain(84..88).collect::<Vec<_>>());
+        assert_eq!(unread, (17..24).chain(25..32).chain(92..96).collect::<Vec<_>>());
     }
 }

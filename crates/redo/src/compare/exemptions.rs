@@ -21,8 +21,8 @@ pub(super) struct Case<'a> {
 
 pub(super) struct Exemption {
     pub name: &'static str,
-    /// For 15 to 18, the first minor that replays as native replay does.
-    same_from: [u32; 4],
+    /// For each major, oldest first, the first minor that replays as native replay does.
+    same_from: [u32; Major::ALL.len()],
     applies: fn(&str, Option<RelationPath>) -> bool,
     /// Whether this alone accounts for the difference.
     pub explains: fn(&Case) -> bool,
@@ -32,24 +32,41 @@ pub(super) struct Exemption {
 
 const NEVER: u32 = u32::MAX;
 
+/// The one difference that only a synthetic backup of pgreel 0.1.0 can show. Today's replay never causes it.
+pub const FLAGGED_BY_EARLIER_MERGE: &str = "an earlier pgreel flagged a GiST page that lost tuples";
+
 const EXEMPTIONS: &[Exemption] = &[
     Exemption {
         name: "marking a heap page all-visible advances its LSN",
-        same_from: [2, 0, 0, 0],
-        applies: |_, relation| relation.is_some_and(|relation| relation.fork == Fork::Main),
+        same_from: [2, 0, 0, 0, 0],
+        applies: is_main_fork,
         explains: only_lsn_of_visible_page,
         changes_length: false,
     },
     Exemption {
+        name: "a GiST page that loses tuples is not flagged",
+        same_from: [20, 16, 12, 7, 0],
+        applies: is_main_fork,
+        explains: |case| only_gist_flag(case.stock, case.native),
+        changes_length: false,
+    },
+    Exemption {
+        name: FLAGGED_BY_EARLIER_MERGE,
+        same_from: [NEVER, NEVER, NEVER, NEVER, 0],
+        applies: is_main_fork,
+        explains: |case| only_gist_flag(case.native, case.stock),
+        changes_length: false,
+    },
+    Exemption {
         name: "the offset of the next multixact is stored in advance",
-        same_from: [16, 12, 8, 2],
+        same_from: [16, 12, 8, 2, 0],
         applies: |path, _| path.starts_with("pg_multixact/offsets/"),
         explains: only_next_offsets,
         changes_length: true,
     },
     Exemption {
         name: "commit times from before tracking was turned off linger",
-        same_from: [NEVER; 4],
+        same_from: [NEVER; 5],
         applies: |path, _| path.starts_with("pg_commit_ts/"),
         explains: only_forgotten_commit_times,
         changes_length: true,
@@ -62,10 +79,32 @@ pub(super) fn for_file(
     path: &str,
     relation: Option<RelationPath>,
 ) -> Vec<&'static Exemption> {
-    let column = (u32::from(major) - u32::from(Major::V15)) as usize;
-    let is_older =
-        |exemption: &Exemption| exemption.same_from.get(column).is_some_and(|&first| minor < first);
+    let is_older = |exemption: &Exemption| {
+        Major::ALL.iter().zip(exemption.same_from).any(|(&column, first)| column == major && minor < first)
+    };
     EXEMPTIONS.iter().filter(|exemption| is_older(exemption) && (exemption.applies)(path, relation)).collect()
+}
+
+fn is_main_fork(_: &str, relation: Option<RelationPath>) -> bool {
+    relation.is_some_and(|relation| relation.fork == Fork::Main)
+}
+
+/// Of two GiST pages, `flagged` alone has `F_TUPLES_DELETED`, which no server reads, and so another checksum.
+fn only_gist_flag(flagged: &Page, plain: &Page) -> bool {
+    // The special area ends with the flags and the page id.
+    const SPECIAL: u16 = PAGE_SIZE as u16 - 16;
+    const FLAGS: usize = PAGE_SIZE - 4;
+    const PAGE_ID: [u8; 2] = 0xFF81_u16.to_le_bytes();
+    const TUPLES_DELETED: u8 = 0x04;
+
+    let mut expected = *plain;
+    expected[FLAGS] |= TUPLES_DELETED;
+    let (header, rest) = (page::header(plain), offset_of!(Header, flags));
+    let is_gist = header.special == SPECIAL && plain.ends_with(&PAGE_ID);
+    is_gist
+        && expected != *plain
+        && header.lsn() == page::header(flagged).lsn()
+        && expected[rest..] == flagged[rest..]
 }
 
 /// An all-visible heap page has an older LSN in PostgreSQL, and so another checksum.

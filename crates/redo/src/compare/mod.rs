@@ -12,11 +12,12 @@ use std::path::Path;
 use pgreel_datadir::page::{self, HEADER_SIZE, Page};
 use pgreel_datadir::{ControlFile, PAGE_SIZE, RelationPath};
 use pgreel_wal::Fork;
-use pgreel_wal::typed::xlog::Checkpoint;
+use pgreel_wal::typed::xlog::FullCheckpoint;
 
 use crate::error::{At, RedoError};
 pub use control::compare_control_files;
 use exemptions::Case;
+pub use exemptions::FLAGGED_BY_EARLIER_MERGE;
 
 const COMPARED: [&str; 8] = [
     "global",
@@ -107,7 +108,7 @@ pub fn compare(native: &Path, stock: &Path, minor: u32) -> Result<Comparison, Re
 pub struct Promotion {
     pub minor: u32,
     /// The checkpoint record at which native replay handed over.
-    pub handover: Checkpoint,
+    pub handover: FullCheckpoint,
     /// `wal_log_hints` changes in the WAL, so the servers ran with it off. Native replay follows the WAL, and
     /// PostgreSQL its own setting.
     pub wal_log_hints_changed: bool,

@@ -1,7 +1,7 @@
 //! Carries out batches.
 
-mod extent;
 mod fork;
+mod page_run;
 
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -10,16 +10,16 @@ use pgreel_datadir::{ControlFile, Layout, PAGE_SIZE, page as header};
 use pgreel_wal::{Fork, RelFile};
 
 use crate::arena::Arena;
-use crate::batch::{Batch, EXTENT_PAGES, ExtentWork, RelationWork, Step};
+use crate::batch::{Batch, PageRunWork, RUN_PAGES, RelationWork, Step};
 use crate::error::At;
 use crate::free_space::{self, LEVELS, SLOTS};
 use crate::page::Context;
 use crate::storage::write_file;
 use crate::{RedoError, Statistics, Storage};
-use extent::{Extent, Missing, Shared, Worker, is_valid};
 use fork::ForkFiles;
+use page_run::{Missing, PageRun, Shared, Worker, is_valid};
 
-pub(crate) const WORKER_MEMORY: usize = EXTENT_PAGES as usize * PAGE_SIZE;
+pub(crate) const WORKER_MEMORY: usize = RUN_PAGES as usize * PAGE_SIZE;
 
 pub(crate) struct Executor<'a> {
     files: Files<'a>,
@@ -66,26 +66,23 @@ impl<'a> Executor<'a> {
             let rel = |number| RelFile { tablespace, database, number };
             relations.extend(work.relations.iter().map(|(&number, work)| (rel(number), work)));
         }
-        share_out(&mut self.workers, &relations, |_, &(rel, work)| files.resize(rel, work, &batch.extents))?;
+        share_out(&mut self.workers, &relations, |_, &(rel, work)| files.resize(rel, work, &batch.runs))?;
 
-        let extents = files.extents(&relations, &batch.extents, self.workers.len());
+        let runs = files.runs(&relations, &batch.runs, self.workers.len());
         let shared = Shared {
             records: &batch.records,
-            context: Context {
-                major: files.layout.major,
-                hint_bits_logged: batch.circumstances.hint_bits_logged,
-            },
+            context: Context { major: files.layout.major, hint_bits_logged: batch.flags.hint_bits_logged },
             checksums: files.checksums,
-            last: batch.circumstances.last,
+            last: batch.flags.last,
         };
-        share_out(&mut self.workers, &extents, |worker, extent| worker.replay(extent, &shared))?;
+        share_out(&mut self.workers, &runs, |worker, run| worker.replay(run, &shared))?;
 
         let mut ratings = Vec::new();
         for worker in &mut self.workers {
             ratings.append(&mut worker.ratings);
             self.missing.append(&mut worker.missing);
         }
-        if batch.circumstances.consistent
+        if batch.flags.consistent
             && let Some(Missing { lsn, path, block, .. }) =
                 self.missing.drain(..).min_by_key(|missing| missing.lsn)
         {
@@ -142,7 +139,7 @@ impl<'a> Files<'a> {
     }
 
     /// Gives each fork its final length, so that workers only ever write inside files.
-    fn resize(self, rel: RelFile, relation: &RelationWork, extents: &[ExtentWork]) -> Result<(), RedoError> {
+    fn resize(self, rel: RelFile, relation: &RelationWork, runs: &[PageRunWork]) -> Result<(), RedoError> {
         for (fork, work) in Fork::ALL.into_iter().zip(&relation.forks) {
             let files = self.of(rel, fork);
             if relation.remove {
@@ -151,36 +148,36 @@ impl<'a> Files<'a> {
                 files.truncate(blocks)?;
             }
             if work.create {
-                files.extend(work.least_length(extents))?;
+                files.extend(work.least_length(runs))?;
             }
         }
         Ok(())
     }
 
-    /// Lists the extents in the order of their files, except that those with a large share of the work come first,
+    /// Lists the runs in the order of their files, except that those with a large share of the work come first,
     /// where they cannot keep one worker busy after the others have finished.
-    fn extents(
+    fn runs(
         self,
         relations: &[(RelFile, &'a RelationWork)],
-        all: &'a [ExtentWork],
+        all: &'a [PageRunWork],
         workers: usize,
-    ) -> Vec<Extent<'a>> {
-        let mut extents = Vec::new();
+    ) -> Vec<PageRun<'a>> {
+        let mut runs = Vec::new();
         for &(rel, relation) in relations {
             for (fork, work) in Fork::ALL.into_iter().zip(&relation.forks) {
-                extents.extend(work.extents.iter().map(|(number, &index)| Extent {
+                runs.extend(work.runs.iter().map(|(number, &index)| PageRun {
                     files: self.of(rel, fork),
-                    first: number * EXTENT_PAGES,
+                    first: number * RUN_PAGES,
                     changes: &all[index].changes,
                     heap: work.heap,
                 }));
             }
         }
-        let large = extents.iter().map(|extent| extent.changes.len()).sum::<usize>() / (16 * workers) + 1;
-        extents.sort_unstable_by_key(|extent| {
-            (Reverse(extent.changes.len() / large), extent.files.rel, extent.files.fork, extent.first)
+        let large = runs.iter().map(|run| run.changes.len()).sum::<usize>() / (16 * workers) + 1;
+        runs.sort_unstable_by_key(|run| {
+            (Reverse(run.changes.len() / large), run.files.rel, run.files.fork, run.first)
         });
-        extents
+        runs
     }
 
     /// Puts the ratings of one relation's pages, in the order of their blocks, into its free space map.

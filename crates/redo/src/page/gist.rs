@@ -55,7 +55,6 @@ impl PageLsn {
 impl Special {
     const LEAF: u16 = 0x01;
     const DELETED: u16 = 0x02;
-    const TUPLES_DELETED: u16 = 0x04;
     /// The parent does not link to the right sibling yet.
     const FOLLOW_RIGHT: u16 = 0x08;
     const HAS_GARBAGE: u16 = 0x10;
@@ -93,10 +92,6 @@ fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
                 return inserted.try_for_each(|tuple| page.overwrite(number.get(), tuple));
             }
             page.remove_many(deleted)?;
-            let special: &mut Special = page.special()?;
-            if !deleted.is_empty() && special.flags & Special::LEAF != 0 {
-                special.flags |= Special::TUPLES_DELETED;
-            }
             inserted.try_for_each(|tuple| page.push(tuple))
         },
     )?;
@@ -110,8 +105,7 @@ fn delete(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let deleted = rest.array(delete.deleted)?;
     rest.finish()?;
     redo.edit(0, |page| {
-        let special: &mut Special = page.special()?;
-        special.flags = special.flags & !Special::HAS_GARBAGE | Special::TUPLES_DELETED;
+        page.special::<Special>()?.flags &= !Special::HAS_GARBAGE;
         page.remove_many(deleted)
     })
 }

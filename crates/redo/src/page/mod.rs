@@ -111,13 +111,11 @@ fn run(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
 }
 
 /// Whether this module replays records of a kind: the high four bits of `xl_info`, in place.
-///
-/// The majors differ in what some kinds mean, but so far not in which kinds exist.
-pub(crate) fn supports(_major: Major, rmgr: Rmgr, kind: u8) -> bool {
+pub(crate) fn supports(major: Major, rmgr: Rmgr, kind: u8) -> bool {
     let kinds = match rmgr {
         Rmgr::HEAP => heap::KINDS,
         Rmgr::BTREE => btree::KINDS,
-        Rmgr::HEAP2 => heap::KINDS2,
+        Rmgr::HEAP2 => return heap::supports2(major, kind),
         Rmgr::XLOG => image::KINDS,
         Rmgr::HASH => hash::KINDS,
         Rmgr::GIN => gin::KINDS,

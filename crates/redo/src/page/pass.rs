@@ -243,7 +243,7 @@ impl<'a, P: Pass> Redo<'a, P> {
     /// Skips the flag that 16 added to many records, saying whether the relation is a catalog. `len` counts it
     /// and any padding after it.
     pub(super) fn skip_catalog_flag(&self, mut data: Reader<'a>, len: u8) -> Result<Reader<'a>, Unsupported> {
-        if self.major >= Major::V16 {
+        if self.major.flags_catalog_relations() {
             data.bytes(len)?;
         }
         Ok(data)

@@ -10,7 +10,7 @@ mod slru;
 
 use pgreel_datadir::{ControlFile, PAGE_SIZE};
 use pgreel_wal::typed::xact::Outcome;
-use pgreel_wal::typed::xlog::Checkpoint;
+use pgreel_wal::typed::xlog::FullCheckpoint;
 use pgreel_wal::{Major, Record, Rmgr, Xid};
 
 use crate::error::{At, RedoError, wrong_length};
@@ -62,7 +62,7 @@ impl<'a> State<'a> {
             major: control.major(),
             statuses: Slru::new(storage, "pg_xact"),
             commit_times: CommitTimes::new(storage, control.track_commit_timestamp()),
-            multixacts: MultiXacts::new(storage),
+            multixacts: MultiXacts::new(storage, control.major()),
             origins: Origins::load(storage)?,
             prepared: Prepared::load(storage)?,
             next_xid: None,
@@ -84,7 +84,7 @@ impl<'a> State<'a> {
         }
     }
 
-    pub fn checkpoint(&mut self, checkpoint: &Checkpoint, shutdown: bool) -> Result<(), RedoError> {
+    pub fn checkpoint(&mut self, checkpoint: &FullCheckpoint, shutdown: bool) -> Result<(), RedoError> {
         let next = checkpoint.next_xid.get() as u32;
         if shutdown {
             self.next_xid = Some(next);
@@ -139,7 +139,7 @@ impl<'a> State<'a> {
             (Rmgr::COMMIT_TS, ZERO_PAGE) => self.commit_times.zero(page(0)?),
             (Rmgr::COMMIT_TS, _) => self.commit_times.truncate(page(4)?),
             (Rmgr::MULTIXACT, _) => {
-                let members = self.multixacts.redo(record, self.major)?;
+                let members = self.multixacts.redo(record)?;
                 members.for_each(|xid| self.saw_xid(xid));
                 Ok(())
             }
@@ -148,7 +148,7 @@ impl<'a> State<'a> {
     }
 
     /// Writes out what a restartpoint at `checkpoint` would.
-    pub fn finish(mut self, checkpoint: &Checkpoint) -> Result<(), RedoError> {
+    pub fn finish(mut self, checkpoint: &FullCheckpoint) -> Result<(), RedoError> {
         self.statuses.flush()?;
         self.commit_times.flush()?;
         self.multixacts.flush()?;
@@ -161,8 +161,10 @@ impl<'a> State<'a> {
 }
 
 /// Reads main data that consists of an SLRU page number and `trailing` more bytes.
+///
+/// Only multixact members can get past 2³² pages, after seven trillion of them. That is left to PostgreSQL.
 fn page_number(record: &Record, major: Major, trailing: usize) -> Result<u32, RedoError> {
-    let high_half: &[u8] = if major >= Major::V17 { &[0; 4] } else { &[] };
+    let high_half: &[u8] = &[0; 8][4..major.slru_page_number_len()];
     let (low_half, rest) = record.main_data().split_first_chunk().ok_or_else(|| wrong_length(record))?;
     match rest.strip_prefix(high_half) {
         Some(rest) if rest.len() == trailing => Ok(u32::from_le_bytes(*low_half)),

@@ -2,7 +2,7 @@
 
 use pgreel_datadir::PAGE_SIZE;
 use pgreel_wal::{Major, Record, Xid};
-use zerocopy::little_endian::U32;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
 use super::page_number;
@@ -15,20 +15,47 @@ const ZERO_MEMBERS_PAGE: u8 = 0x10;
 const CREATE: u8 = 0x20;
 pub(super) const TRUNCATE: u8 = 0x30;
 
-const OFFSETS_PER_PAGE: u32 = PAGE_SIZE as u32 / 4;
-
 /// Members are stored in groups: four status bytes, then four transaction ids.
 const GROUP_SIZE: usize = 4 + 4 * 4;
-const MEMBERS_PER_PAGE: u32 = (PAGE_SIZE / GROUP_SIZE * 4) as u32;
+const MEMBERS_PER_PAGE: u64 = (PAGE_SIZE / GROUP_SIZE * 4) as u64;
 const LAST_STATUS: u32 = 5;
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-struct Create {
+struct NarrowCreate {
     id: U32,
     offset: U32,
     count: U32,
-    members: [Member],
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct FullCreate {
+    id: U32,
+    padding: U32,
+    offset: U64,
+    count: U32,
+}
+
+/// A new multixact.
+struct Create<'r> {
+    id: u32,
+    offset: u64,
+    members: &'r [Member],
+}
+
+impl<'r> Create<'r> {
+    fn parse(data: &'r [u8], major: Major) -> Option<Self> {
+        let (id, offset, count, rest) = if major.has_full_multixact_offsets() {
+            let (head, rest) = FullCreate::ref_from_prefix(data).ok()?;
+            (head.id, head.offset.get(), head.count, rest)
+        } else {
+            let (head, rest) = NarrowCreate::ref_from_prefix(data).ok()?;
+            (head.id, head.offset.get().into(), head.count, rest)
+        };
+        let members = <[Member]>::ref_from_bytes_with_elems(rest, count.get() as usize).ok()?;
+        Some(Self { id: id.get(), offset, members })
+    }
 }
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
@@ -40,7 +67,7 @@ struct Member {
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
-struct Truncate {
+struct NarrowTruncate {
     database: U32,
     old_oldest_id: U32,
     oldest_id: U32,
@@ -48,7 +75,16 @@ struct Truncate {
     oldest_offset: U32,
 }
 
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct FullTruncate {
+    database: U32,
+    oldest_id: U32,
+    oldest_offset: U64,
+}
+
 pub(super) struct MultiXacts<'a> {
+    major: Major,
     offsets: Slru<'a>,
     members: Slru<'a>,
     last_zeroed: Option<u32>,
@@ -57,10 +93,12 @@ pub(super) struct MultiXacts<'a> {
 }
 
 impl<'a> MultiXacts<'a> {
-    pub fn new(storage: &'a dyn Storage) -> Self {
+    pub fn new(storage: &'a dyn Storage, major: Major) -> Self {
+        let members = Slru::new(storage, "pg_multixact/members");
         Self {
+            major,
             offsets: Slru::new(storage, "pg_multixact/offsets"),
-            members: Slru::new(storage, "pg_multixact/members"),
+            members: if major.has_full_multixact_offsets() { members.with_long_names() } else { members },
             last_zeroed: None,
             zeroed_early: None,
         }
@@ -70,30 +108,27 @@ impl<'a> MultiXacts<'a> {
     pub fn redo<'r>(
         &mut self,
         record: &Record<'r>,
-        major: Major,
     ) -> Result<impl Iterator<Item = Xid> + use<'r>, RedoError> {
         let mut named: &[Member] = &[];
         match record.kind() {
             ZERO_OFFSETS_PAGE => {
-                let page = page_number(record, major, 0)?;
+                let page = page_number(record, self.major, 0)?;
                 if self.zeroed_early.take() != Some(page) {
                     self.zero_offsets(page)?;
                 }
             }
-            ZERO_MEMBERS_PAGE => self.members.zero(page_number(record, major, 0)?)?,
+            ZERO_MEMBERS_PAGE => self.members.zero(page_number(record, self.major, 0)?)?,
             CREATE => {
-                let create = Create::ref_from_bytes(record.main_data())
-                    .ok()
-                    .filter(|create| create.count.get() as usize == create.members.len())
-                    .ok_or_else(|| wrong_length(record))?;
+                let create =
+                    Create::parse(record.main_data(), self.major).ok_or_else(|| wrong_length(record))?;
                 if create.members.iter().any(|member| member.status > LAST_STATUS) {
                     return Err(RedoError::unsupported(record, "a member has an unknown status"));
                 }
-                self.create(create)?;
-                named = &create.members;
+                self.store_offsets(&create)?;
+                self.store_members(record, &create)?;
+                named = create.members;
             }
-            _ => self
-                .truncate(Truncate::ref_from_bytes(record.main_data()).map_err(|_| wrong_length(record))?)?,
+            _ => self.truncate(record)?,
         }
         Ok(named.iter().map(|member| Xid(member.xid.get())))
     }
@@ -103,14 +138,26 @@ impl<'a> MultiXacts<'a> {
         self.members.flush()
     }
 
-    fn create(&mut self, create: &Create) -> Result<(), RedoError> {
-        let (id, offset) = (create.id.get(), create.offset.get());
-        let next = id.wrapping_add(1).max(1);
+    fn offset_len(&self) -> usize {
+        if self.major.has_full_multixact_offsets() { 8 } else { 4 }
+    }
+
+    fn offsets_per_page(&self) -> u32 {
+        (PAGE_SIZE / self.offset_len()) as u32
+    }
+
+    /// The offset that lies `members` after another.
+    fn advance(&self, offset: u64, members: usize) -> u64 {
+        offset.wrapping_add(members as u64) & u64::MAX >> (64 - 8 * self.offset_len())
+    }
+
+    fn store_offsets(&mut self, create: &Create) -> Result<(), RedoError> {
+        let next = create.id.wrapping_add(1).max(1);
 
         // Current minors store where the next multixact will begin, and have logged its page by now. Older ones log
         // the page only when that multixact is made, and the late zeroing must not wipe what is stored here.
         self.zeroed_early = None;
-        let (page, next_page) = (id / OFFSETS_PER_PAGE, next / OFFSETS_PER_PAGE);
+        let (page, next_page) = (create.id / self.offsets_per_page(), next / self.offsets_per_page());
         if next_page != page {
             let absent = match self.last_zeroed {
                 Some(last) => last == page,
@@ -121,13 +168,16 @@ impl<'a> MultiXacts<'a> {
                 self.zeroed_early = Some(next_page);
             }
         }
-        self.set_offset(id, offset)?;
+        self.set_offset(create.id, create.offset)?;
         // Zero would mean "not yet known", so the server leaves that offset unused.
-        self.set_offset(next, offset.wrapping_add(create.count.get()).max(1))?;
+        self.set_offset(next, self.advance(create.offset, create.members.len()).max(1))
+    }
 
+    fn store_members(&mut self, record: &Record, create: &Create) -> Result<(), RedoError> {
         for (index, member) in create.members.iter().enumerate() {
-            let position = offset.wrapping_add(index as u32);
-            let (groups, _) = self.members.edit(position / MEMBERS_PER_PAGE)?.as_chunks_mut::<GROUP_SIZE>();
+            let position = self.advance(create.offset, index);
+            let (groups, _) =
+                self.members.edit(members_page(record, position)?)?.as_chunks_mut::<GROUP_SIZE>();
             let (statuses, xids) = groups[(position % MEMBERS_PER_PAGE / 4) as usize].split_at_mut(4);
             statuses[position as usize % 4] = member.status.get() as u8;
             xids.as_chunks_mut().0[position as usize % 4] = member.xid.to_bytes();
@@ -140,23 +190,42 @@ impl<'a> MultiXacts<'a> {
         self.offsets.zero(page)
     }
 
-    fn set_offset(&mut self, id: u32, offset: u32) -> Result<(), RedoError> {
-        let (entries, _) = self.offsets.edit(id / OFFSETS_PER_PAGE)?.as_chunks_mut();
-        entries[(id % OFFSETS_PER_PAGE) as usize] = offset.to_le_bytes();
+    fn set_offset(&mut self, id: u32, offset: u64) -> Result<(), RedoError> {
+        let (len, per_page) = (self.offset_len(), self.offsets_per_page());
+        let page = self.offsets.edit(id / per_page)?;
+        page[(id % per_page) as usize * len..][..len].copy_from_slice(&offset.to_le_bytes()[..len]);
         Ok(())
     }
 
-    fn truncate(&mut self, truncate: &Truncate) -> Result<(), RedoError> {
-        // Live members can fill more than half the circle, so only the record can say which segments are old.
-        let [from, to] = [truncate.old_oldest_offset, truncate.oldest_offset]
-            .map(|offset| offset.get() / MEMBERS_PER_PAGE / PAGES_PER_SEGMENT);
-        self.members.remove_segments(|segment| segment.wrapping_sub(from) < to.wrapping_sub(from))?;
+    fn truncate(&mut self, record: &Record) -> Result<(), RedoError> {
+        let segment_of = |offset| members_page(record, offset).map(|page| page / PAGES_PER_SEGMENT);
+        let oldest_id = if self.major.has_full_multixact_offsets() {
+            let truncate =
+                FullTruncate::ref_from_bytes(record.main_data()).map_err(|_| wrong_length(record))?;
+            // The oldest member may not exist yet, so the page of the one before it stays.
+            let first_kept = segment_of(truncate.oldest_offset.get().saturating_sub(1))?;
+            self.members.remove_segments(|segment| segment < first_kept)?;
+            truncate.oldest_id
+        } else {
+            let truncate =
+                NarrowTruncate::ref_from_bytes(record.main_data()).map_err(|_| wrong_length(record))?;
+            // Live members can fill more than half the circle, so only the record can say which segments are old.
+            let from = segment_of(truncate.old_oldest_offset.get().into())?;
+            let to = segment_of(truncate.oldest_offset.get().into())?;
+            self.members.remove_segments(|segment| segment.wrapping_sub(from) < to.wrapping_sub(from))?;
+            truncate.oldest_id
+        };
 
         // The oldest multixact may not exist yet, so the page of the one before it stays.
-        let previous = match truncate.oldest_id.get() {
+        let previous = match oldest_id.get() {
             0 | 1 => u32::MAX,
             oldest => oldest - 1,
         };
-        self.offsets.truncate(previous / OFFSETS_PER_PAGE, OFFSETS_PER_PAGE)
+        self.offsets.truncate(previous / self.offsets_per_page(), self.offsets_per_page())
     }
+}
+
+fn members_page(record: &Record, offset: u64) -> Result<u32, RedoError> {
+    u32::try_from(offset / MEMBERS_PER_PAGE)
+        .map_err(|_| RedoError::unsupported(record, "its offset is too large"))
 }

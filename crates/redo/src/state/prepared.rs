@@ -75,7 +75,7 @@ impl<'a> Prepared<'a> {
     /// `next_xid` has its epoch, and is later than every prepared transaction.
     pub fn store(self, major: Major, next_xid: u64) -> Result<(), RedoError> {
         for (Xid(xid), mut bytes) in self.pending {
-            let path = if major >= Major::V17 {
+            let path = if major.prepared_names_have_epoch() {
                 let age = (next_xid as u32).wrapping_sub(xid);
                 format!("{DIRECTORY}/{:016X}", next_xid.wrapping_sub(age.into()))
             } else {

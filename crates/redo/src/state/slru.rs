@@ -16,6 +16,8 @@ const CACHED_PAGES: usize = 16;
 pub(super) struct Slru<'a> {
     storage: &'a dyn Storage,
     directory: &'static str,
+    /// The least number of digits in a file's name.
+    digits: usize,
     /// Changed pages, the most recently used last.
     cache: Vec<(u32, Box<Page>)>,
     /// Segments that had no file when a record needed them.
@@ -24,7 +26,12 @@ pub(super) struct Slru<'a> {
 
 impl<'a> Slru<'a> {
     pub fn new(storage: &'a dyn Storage, directory: &'static str) -> Self {
-        Self { storage, directory, cache: Vec::new(), absent: FxHashSet::default() }
+        Self { storage, directory, digits: 4, cache: Vec::new(), absent: FxHashSet::default() }
+    }
+
+    /// Gives the files the names of an SLRU whose entries are counted with 64 bits.
+    pub fn with_long_names(self) -> Self {
+        Self { digits: 15, ..self }
     }
 
     #[inline]
@@ -66,8 +73,7 @@ impl<'a> Slru<'a> {
     pub fn remove_segments(&mut self, doomed: impl Fn(u32) -> bool) -> Result<(), RedoError> {
         self.flush()?;
         for name in self.storage.list(self.directory).at(self.directory)? {
-            let segment =
-                u32::from_str_radix(&name, 16).ok().filter(|segment| name == format!("{segment:04X}"));
+            let segment = u32::from_str_radix(&name, 16).ok().filter(|&segment| name == self.name(segment));
             if segment.is_some_and(&doomed) {
                 let path = format!("{}/{name}", self.directory);
                 self.storage.remove(&path).at(&path)?;
@@ -119,8 +125,12 @@ impl<'a> Slru<'a> {
         self.storage.create(&path).and_then(|file| file.write_at(page, offset)).at(&path)
     }
 
+    fn name(&self, segment: u32) -> String {
+        format!("{segment:00$X}", self.digits)
+    }
+
     fn locate(&self, number: u32) -> (String, u64) {
-        let path = format!("{}/{:04X}", self.directory, number / PAGES_PER_SEGMENT);
+        let path = format!("{}/{}", self.directory, self.name(number / PAGES_PER_SEGMENT));
         (path, u64::from(number % PAGES_PER_SEGMENT) * PAGE_SIZE as u64)
     }
 }

@@ -72,3 +72,23 @@ fn an_exemption_holds_only_for_its_minors_and_its_bytes() {
     assert_eq!(with(1, 8), at(8));
     assert_eq!(with(1, 16), at(16));
 }
+
+#[test]
+fn the_flag_of_a_gist_page_is_excused_for_older_minors_and_nothing_else_is() {
+    let with = |minor, page_id: u16, flags: u8| {
+        differences(minor, |ours, theirs| {
+            for (side, flags) in [(ours, 0x01), (theirs, flags)] {
+                let mut page = page_with([1; 4]);
+                let header = pgreel_datadir::page::header_mut(&mut page);
+                (header.upper, header.special) = (8176.into(), 8176.into());
+                page[8188] = flags;
+                page[8190..].copy_from_slice(&page_id.to_le_bytes());
+                side.put(TABLE, Fork::Main, 0, page);
+            }
+        })
+    };
+    assert_eq!(with(6, 0xFF81, 0x05), []);
+    assert_eq!(with(7, 0xFF81, 0x05), at(8188));
+    assert_eq!(with(6, 0xFF81, 0x07), at(8188));
+    assert_eq!(with(6, 0xFF80, 0x05), at(8188));
+}

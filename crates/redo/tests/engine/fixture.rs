@@ -134,7 +134,7 @@ impl Wal {
     pub fn checkpoint(&mut self) -> Lsn {
         let mut checkpoint = *control().checkpoint();
         checkpoint.redo.set(self.writer.next_lsn().0);
-        self.record(Rmgr::XLOG, xlog::CHECKPOINT_ONLINE, checkpoint.as_bytes())
+        self.record(Rmgr::XLOG, xlog::CHECKPOINT_ONLINE, &checkpoint.to_bytes(control().major()))
     }
 
     pub fn image(&mut self, rel: RelFile, block: u32, content: [u8; 4]) {

@@ -20,7 +20,7 @@ enum Event {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    // Near the start, and around the edge of an extent.
+    // Near the start, and around the edge of a run.
     let block = || prop_oneof![0..4u32, 62..67u32];
     prop_oneof![
         8 => (block(), any::<[u8; 4]>()).prop_map(|(block, content)| Event::Image(block, content)),

@@ -2,12 +2,12 @@
 
 use pgreel_datadir::{ControlFile, page};
 use pgreel_redo::{Promotion, compare_control_files, compare_promoted};
-use pgreel_wal::typed::xlog::Checkpoint;
+use pgreel_wal::typed::xlog::FullCheckpoint;
 use pgreel_wal::{Fork, Lsn, crc32c};
 
 use crate::fixture::{Backup, TABLE, control, page_with};
 
-fn control_with(change: impl FnOnce(&mut Checkpoint)) -> ControlFile {
+fn control_with(change: impl FnOnce(&mut FullCheckpoint)) -> ControlFile {
     let (mut control, mut checkpoint) = (control(), *control().checkpoint());
     change(&mut checkpoint);
     control.set_restartpoint(&checkpoint, Lsn(8), Lsn(16));
@@ -36,12 +36,12 @@ fn differences(wal_log_hints_changed: bool, change: impl FnOnce(&Backup, &Backup
 
 #[test]
 fn a_counter_differs_unless_postgres_may_have_ignored_it() {
-    let on_side = |index: usize, change: fn(&mut Checkpoint)| {
+    let on_side = |index: usize, change: fn(&mut FullCheckpoint)| {
         differences(false, |ours, theirs| {
             [ours, theirs][index].write(ControlFile::PATH, 0, &control_with(change).to_bytes());
         })
     };
-    let counters: [fn(&mut Checkpoint); 7] = [
+    let counters: [fn(&mut FullCheckpoint); 7] = [
         |it| it.next_xid += 1 << 32,
         |it| it.next_oid += 1,
         |it| it.next_multi += 1,
@@ -53,7 +53,7 @@ fn a_counter_differs_unless_postgres_may_have_ignored_it() {
     for change in counters {
         assert_eq!((on_side(0, change).len(), on_side(1, change).len()), (1, 1));
     }
-    let ignored: [fn(&mut Checkpoint); 3] = [
+    let ignored: [fn(&mut FullCheckpoint); 3] = [
         |it| it.oldest_xid_database += 1,
         |it| it.oldest_multi_database += 1,
         |it| it.oldest_commit_ts_xid += 1,

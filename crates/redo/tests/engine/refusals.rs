@@ -30,6 +30,9 @@ fn a_record_of_an_unknown_form_is_left_to_postgres() {
         assert!(matches!(error, RedoError::Unsupported { lsn, .. } if lsn == at), "{record:?}: {error}");
     }
     assert!(!supports(Major::V18, Rmgr(128), 0));
+    assert!(supports(Major::V19, Rmgr::XLOG, xlog::DECODING_STATUS_CHANGE));
+    assert!(!supports(Major::V18, Rmgr::XLOG, xlog::DECODING_STATUS_CHANGE));
+    assert!(supports(Major::V18, Rmgr::HEAP2, 0x40) && !supports(Major::V19, Rmgr::HEAP2, 0x40));
     assert!(supports(Major::V17, Rmgr::XLOG, xlog::CHECKPOINT_REDO));
     assert!(!supports(Major::V16, Rmgr::XLOG, xlog::CHECKPOINT_REDO));
 }

@@ -264,36 +264,44 @@ impl Facts {
 
 impl WalEventKind {
     fn of(record: &Record) -> Result<Option<WalEventKind>, Malformed> {
-        Ok(Some(match (xlog::parse(record)?, tablespace::parse(record)?, database::parse(record)?) {
-            (Some(Xlog::Checkpoint { checkpoint, .. }), ..) => WalEventKind::Checkpoint {
-                redo: Lsn(checkpoint.redo.get()),
-                time: Timestamp::from_unix_micros(checkpoint.time.get().saturating_mul(1_000_000)),
+        Ok(Some(
+            match (
+                xlog::parse(record)?.map(Xlog::widen),
+                tablespace::parse(record)?,
+                database::parse(record)?,
+            ) {
+                (Some(Xlog::FullCheckpoint { checkpoint, .. }), ..) => WalEventKind::Checkpoint {
+                    redo: Lsn(checkpoint.redo.get()),
+                    time: Timestamp::from_unix_micros(checkpoint.time.get().saturating_mul(1_000_000)),
+                },
+                (Some(Xlog::RestorePoint { time, name }), ..) => {
+                    WalEventKind::RestorePoint { name: name.to_vec(), time }
+                }
+                (Some(Xlog::BackupEnd { start }), ..) => WalEventKind::BackupEnd { start },
+                (Some(Xlog::EndOfRecovery { time, timeline, .. }), ..) => {
+                    WalEventKind::Promotion { timeline, time }
+                }
+                (Some(Xlog::Parameters(set)), ..) => WalEventKind::Parameters {
+                    limits: [
+                        set.max_connections,
+                        set.max_worker_processes,
+                        set.max_wal_senders,
+                        set.max_prepared_transactions,
+                        set.max_locks_per_transaction,
+                    ]
+                    .map(|limit| limit.get()),
+                    wal_level_minimal: set.wal_level == 0,
+                },
+                (_, Some(Tablespace::Create { oid, path }), _) => {
+                    WalEventKind::TablespaceCreated { oid, path: path.to_vec() }
+                }
+                (_, Some(Tablespace::Drop { oid }), _) => WalEventKind::TablespaceDropped { oid },
+                (.., Some(Database::Drop { database, .. })) => {
+                    WalEventKind::DatabaseDropped { oid: database }
+                }
+                _ => return Ok(None),
             },
-            (Some(Xlog::RestorePoint { time, name }), ..) => {
-                WalEventKind::RestorePoint { name: name.to_vec(), time }
-            }
-            (Some(Xlog::BackupEnd { start }), ..) => WalEventKind::BackupEnd { start },
-            (Some(Xlog::EndOfRecovery { time, timeline, .. }), ..) => {
-                WalEventKind::Promotion { timeline, time }
-            }
-            (Some(Xlog::Parameters(set)), ..) => WalEventKind::Parameters {
-                limits: [
-                    set.max_connections,
-                    set.max_worker_processes,
-                    set.max_wal_senders,
-                    set.max_prepared_transactions,
-                    set.max_locks_per_transaction,
-                ]
-                .map(|limit| limit.get()),
-                wal_level_minimal: set.wal_level == 0,
-            },
-            (_, Some(Tablespace::Create { oid, path }), _) => {
-                WalEventKind::TablespaceCreated { oid, path: path.to_vec() }
-            }
-            (_, Some(Tablespace::Drop { oid }), _) => WalEventKind::TablespaceDropped { oid },
-            (.., Some(Database::Drop { database, .. })) => WalEventKind::DatabaseDropped { oid: database },
-            _ => return Ok(None),
-        }))
+        ))
     }
 }
 

@@ -38,20 +38,9 @@ impl Catalog {
     }
 }
 
-/// What differs by major in the columns that are read.
-struct Layout {
-    /// The bytes of `pg_class` between `reltablespace` and `relpersistence`: counters, the TOAST table and two flags.
-    before_persistence: usize,
-}
-
-impl Layout {
-    fn of(major: Major) -> Option<Layout> {
-        match major {
-            Major::V15 | Major::V16 | Major::V17 => Some(Layout { before_persistence: 18 }),
-            Major::V18 => Some(Layout { before_persistence: 22 }),
-            _ => None,
-        }
-    }
+/// The bytes of `pg_class` between `reltablespace` and `relpersistence`: counters, the TOAST table and two flags.
+fn before_persistence(major: Major) -> usize {
+    if major.class_counts_frozen_pages() { 22 } else { 18 }
 }
 
 /// How a row of each catalog but `pg_inherits` begins.
@@ -140,8 +129,7 @@ impl Row {
 
     /// Of a row of `pg_class`.
     pub fn relation_kind(&self, major: Major) -> RelationKind {
-        let columns =
-            Layout::of(major).and_then(|layout| self.0.get(size_of::<Class>() + layout.before_persistence..));
+        let columns = self.0.get(size_of::<Class>() + before_persistence(major)..);
         match columns.and_then(<[u8]>::first_chunk) {
             Some([b't', _]) => RelationKind::Temporary,
             Some([b'p', b'r' | b'p' | b'm']) => RelationKind::Table,

@@ -27,13 +27,16 @@ const REMEMBERED_FOLDERS: usize = 64;
 /// The protocol has no status for a full disk. With less room than this, a failed write is taken for one.
 const LITTLE_ROOM: u64 = 16 << 20;
 
+/// A failure to connect is kept with its time, for the threads that waited meanwhile.
+type Attempt = Result<Arc<Session>, (Failure, Instant)>;
+
 pub(super) struct Sftp {
     address: Address,
     root: String,
     options: StoreOptions,
     patience: Duration,
-    /// Made at the first request. A failure to connect is kept with its time, for the threads that waited meanwhile.
-    session: Mutex<Option<Result<Arc<Session>, (Failure, Instant)>>>,
+    /// Made at the first request.
+    session: Mutex<Option<Attempt>>,
     /// Folders that are known to be durable themselves.
     folders: Mutex<HashSet<String>>,
 }

@@ -1,5 +1,6 @@
 //! A throwaway server, and its life cycle.
 
+mod backup;
 mod builder;
 mod checks;
 mod sql;
@@ -236,13 +237,6 @@ impl Cluster {
     #[track_caller]
     pub fn standby(&self) -> Self {
         Self::builder(&self.postgres).standby_of(self)
-    }
-
-    /// Takes a plain `pg_basebackup`, without WAL unless `args` ask for it.
-    #[track_caller]
-    pub fn base_backup(&self, into: &Path, args: &[&str]) {
-        let quick = ["--checkpoint=fast", "--no-sync", "--no-manifest", "--wal-method=none"];
-        self.command("pg_basebackup").arg("-D").arg(into).args(quick).args(args).succeed();
     }
 
     pub fn log_path(&self) -> PathBuf {

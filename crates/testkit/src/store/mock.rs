@@ -8,8 +8,10 @@ use std::thread;
 use super::Request;
 use super::http::Message;
 
+type Answer = dyn FnMut(&Request, Vec<u8>) -> Message + Send;
+
 struct State {
-    answer: Box<dyn FnMut(&Request, Vec<u8>) -> Message + Send>,
+    answer: Box<Answer>,
     requests: usize,
 }
 

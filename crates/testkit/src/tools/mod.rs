@@ -3,6 +3,7 @@
 //! Each is looked for in the cache, then on the system, and is then installed from conda-forge or, for
 //! root, with apt. Failing that, the error says what to install.
 
+mod bare_server;
 mod install;
 mod postgres;
 mod regress;

@@ -10,7 +10,7 @@ use super::install::{Slot, output, run};
 /// A `src/test/regress` directory that suits a server of `major`.
 ///
 /// Only the WAL that the suite writes matters, not whether its tests pass, so that of 15 serves 16 and 17
-/// too. A suite that is newer than the server can hang or crash it.
+/// too, and that of 18 serves 19. A suite that is newer than the server can hang or crash it.
 pub fn regression_suite(major: u32) -> Result<PathBuf, Missing> {
     if let Some(dir) = std::env::var_os("PGREEL_TEST_REGRESS") {
         return Ok(dir.into());

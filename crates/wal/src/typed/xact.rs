@@ -82,10 +82,9 @@ pub fn parse<'a>(record: &Record<'a>, major: Major) -> Result<Option<Outcome<'a>
     let database = if has(DATABASE) { Some(take::<[U32; 2]>(data)?[0].get()) } else { None };
     let subtransactions = if has(SUBTRANSACTIONS) { take_list(data)? } else { &[] };
     let dropped = if has(DROPS) { take_list(data)? } else { &[] };
-    match (has(DROPPED_STATISTICS), major >= Major::V18) {
-        (true, true) => _ = take_list::<[u8; 16]>(data)?,
-        (true, false) => _ = take_list::<[u8; 12]>(data)?,
-        (false, _) => {}
+    if has(DROPPED_STATISTICS) {
+        let len = (take::<U32>(data)?.get() as usize).saturating_mul(major.dropped_statistic_len());
+        data.split_off(..len).ok_or(Malformed("a list is cut short"))?;
     }
     if has(INVALIDATES) {
         take_list::<[u8; 16]>(data)?;

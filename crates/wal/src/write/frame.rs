@@ -16,7 +16,7 @@ pub struct Identity {
     pub segment_size: SegmentSize,
     /// The timeline being written.
     pub timeline: Timeline,
-    /// A base backup is running, so pages lack [`PageHeader::IMAGES_REMOVABLE`].
+    /// A base backup is running, so pages lack [`Major::images_removable_flag`].
     pub in_backup: bool,
 }
 
@@ -194,8 +194,8 @@ impl<B: AsMut<[u8]>> Framer<B> {
         let long = segment_size.offset_of(self.position()) == 0;
         let flags = (u16::from(remaining > 0) * PageHeader::CONTINUES)
             | (u16::from(long) * PageHeader::LONG)
-            | (u16::from(!in_backup) * PageHeader::IMAGES_REMOVABLE)
-            | (u16::from(std::mem::take(&mut self.overwrites)) * PageHeader::OVERWRITES);
+            | (u16::from(!in_backup) * major.images_removable_flag())
+            | (u16::from(std::mem::take(&mut self.overwrites)) * major.overwrites_flag());
         let header = LongPageHeader {
             page: PageHeader {
                 magic: major.page_magic().into(),

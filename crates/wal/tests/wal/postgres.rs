@@ -41,13 +41,17 @@ fn lsns(lines: &[String]) -> Vec<Lsn> {
     lines.iter().map(|line| field(line, "lsn:").parse().unwrap()).collect()
 }
 
+fn majors_with_waldump() -> impl Iterator<Item = Postgres> {
+    majors().into_iter().filter(|postgres| !postgres.lacks("pg_waldump"))
+}
+
 fn major(postgres: &Postgres) -> Major {
     postgres.major().try_into().unwrap()
 }
 
 #[test]
 fn pg_waldump_reads_every_part() {
-    for postgres in majors() {
+    for postgres in majors_with_waldump() {
         for segment_size in [MB, 1024 * MB] {
             let identity = identity(major(&postgres), segment_size);
             let mut writer = Writer::new(Vec::new(), identity, 1).with_pglz(Signedness::Unsigned);
@@ -86,7 +90,7 @@ fn pg_waldump_reads_every_part() {
 
 #[test]
 fn pg_waldump_follows_every_kind_of_boundary() {
-    for postgres in majors() {
+    for postgres in majors_with_waldump() {
         let identity = identity(major(&postgres), MB);
         let (mut writer, mut written) = (Writer::new(Vec::new(), identity, 1), Vec::new());
         for boundary in [PAGE_SIZE, MB] {

@@ -154,14 +154,14 @@ impl Finder<'_> {
     }
 
     fn note_cluster_event(&mut self, catalogs: &Catalogs, record: &Record) {
-        let (time, kind) = match xlog::parse(record) {
+        let (time, kind) = match xlog::parse(record).map(|parsed| parsed.map(Xlog::widen)) {
             Ok(Some(Xlog::RestorePoint { time, name })) => {
                 (time, EventKind::RestorePoint { name: catalogs.shared_text(name) })
             }
             Ok(Some(Xlog::EndOfRecovery { time, timeline, previous })) if timeline != previous => {
                 (time, EventKind::Promotion { timeline })
             }
-            Ok(Some(Xlog::Checkpoint { checkpoint, .. }))
+            Ok(Some(Xlog::FullCheckpoint { checkpoint, .. }))
                 if checkpoint.timeline != checkpoint.previous_timeline =>
             {
                 let time = Timestamp::from_unix_micros(checkpoint.time.get().saturating_mul(1_000_000));

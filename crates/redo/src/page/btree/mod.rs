@@ -4,8 +4,6 @@ mod posting;
 mod split;
 mod unlink;
 
-use pgreel_wal::Major;
-
 use super::pass::{Pass, Redo};
 use super::reader::{Bool, F64, Reader, U16, U32, layouts};
 use super::slotted::Page;
@@ -123,7 +121,7 @@ fn redo_rare(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
         DEDUPLICATE => posting::deduplicate(redo),
         VACUUM => {
             let removal = redo.main()?;
-            remove(redo, removal, redo.major >= Major::V18)
+            remove(redo, removal, redo.major.clears_vacuum_cycle())
         }
         DELETE => {
             let (_conflict_horizon, mut rest) = redo.main_and_rest::<U32>()?;

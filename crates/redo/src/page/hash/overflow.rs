@@ -1,7 +1,5 @@
 //! Lengthening and shortening a bucket's chain. Bitmap pages say which overflow pages are in use.
 
-use pgreel_wal::Major;
-
 use super::Special;
 use super::meta::{BITMAP_ROOM, Meta};
 use crate::page::pass::{Pass, Redo};
@@ -110,8 +108,7 @@ pub(super) fn squeeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let squeeze: &Squeeze = redo.main()?;
     let target_is_previous = squeeze.target_is_previous.get();
     squeeze.moved.lock_bucket(redo)?;
-    // Before 17 the target gets the record's LSN even if nothing else on it changes.
-    if squeeze.moved.tuples != 0 || target_is_previous || redo.major < Major::V17 {
+    if squeeze.moved.tuples != 0 || target_is_previous || redo.major.stamps_unchanged_squeeze_target() {
         squeeze.moved.fill_target(redo, |page| {
             if target_is_previous {
                 page.special::<Special>()?.next = squeeze.next;

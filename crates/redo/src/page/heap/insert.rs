@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use pgreel_wal::Major;
-
 use super::tuple::{LoggedHeader, NewHeader, TUPLE_HEADER_SIZE, TupleHeader, XmaxBits, mark_prunable};
-use super::{HOT_UPDATE, INIT_PAGE, MAX_TUPLES, clear_on_map_page, clear_visibility};
+use super::{
+    HOT_UPDATE, INIT_PAGE, MAX_TUPLES, clear_on_map_page, clear_visibility, mark_all_visible, set_visibility,
+};
 use crate::page::pass::{Pass, Redo};
 use crate::page::reader::{Reader, U16, U32, known_flags, layouts};
 use crate::page::slotted::Page;
@@ -54,12 +54,15 @@ pub(super) fn insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     if was_all_visible {
         clear_visibility(redo, BOTH_BITS)?;
     }
-    let (xmin, block) = (redo.xid(), redo.number(0)?);
+    let (xmin, block, major) = (redo.xid(), redo.number(0)?, redo.major);
     redo.init_or_edit(
         0,
         fresh_page(redo.kind()),
-        |data| Ok((data.take()?, data.rest()?)),
+        |data| Ok((data.take::<LoggedHeader>()?, data.rest()?)),
         |page, (logged, body)| {
+            if major.inserts_mark_prunable() && !logged.is_frozen() {
+                mark_prunable(page, xmin);
+            }
             if was_all_visible {
                 page.set_flag(Page::ALL_VISIBLE, false);
             }
@@ -89,7 +92,11 @@ pub(super) fn multi_insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported
     if flags & WAS_ALL_VISIBLE != 0 {
         clear_visibility(redo, BOTH_BITS)?;
     }
-    let (xmin, block) = (redo.xid(), redo.number(0)?);
+    let (xmin, block, major) = (redo.xid(), redo.number(0)?, redo.major);
+    let sets_visibility = flags & ALL_FROZEN != 0 && major.sets_visibility_with_changes();
+    if sets_visibility {
+        set_visibility(redo, BOTH_BITS)?;
+    }
     redo.init_or_edit(
         0,
         fresh,
@@ -99,8 +106,13 @@ pub(super) fn multi_insert(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported
                 let item = numbers.get(usize::from(index)).map_or(index + 1, |number| number.get());
                 let (logged, body) = packed_tuple(&mut tuples)?;
                 add_tuple(page, NewHeader { logged, xmin, xmax: 0, block, item }, body)?;
+                if major.inserts_mark_prunable() && !logged.is_frozen() {
+                    mark_prunable(page, xmin);
+                }
             }
-            if flags & (WAS_ALL_VISIBLE | ALL_FROZEN) != 0 {
+            if sets_visibility {
+                mark_all_visible(page);
+            } else if flags & (WAS_ALL_VISIBLE | ALL_FROZEN) != 0 {
                 page.set_flag(Page::ALL_VISIBLE, flags & ALL_FROZEN != 0);
             }
             Ok(())
@@ -179,7 +191,7 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let xmax_bits = XmaxBits::new(update.old_xmax_bits)?;
     let (xid, hot, fresh) = (redo.xid(), redo.kind() == HOT_UPDATE, fresh_page(redo.kind()));
     let (block, item) = (redo.number(0)?, update.new_item.get());
-    let same_page = !redo.has(1);
+    let (same_page, major) = (!redo.has(1), redo.major);
     if update.has(Update::OLD_WAS_ALL_VISIBLE | Update::NEW_WAS_ALL_VISIBLE) {
         clear_visibility_for_update(redo, update, if same_page { 0 } else { 1 })?;
     }
@@ -218,6 +230,9 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
             let header =
                 NewHeader { logged: new.header, xmin: xid, xmax: update.new_xmax.get(), block, item };
             if !same_page {
+                if major.inserts_mark_prunable() {
+                    mark_prunable(page, xid);
+                }
                 return add_tuple(page, header, new.middle);
             }
             let data_offset = retire_old(page)?;
@@ -227,15 +242,15 @@ pub(super) fn update(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     )
 }
 
-/// Newer minors of 17 and 18 reference the new version's map page as block 2, and the old one's as block 3 unless
-/// block 2 covers it too.
+/// A record that references map pages has the new version's as block 2, and the old one's as block 3 unless block 2
+/// covers it too.
 fn clear_visibility_for_update(
     redo: &mut Redo<impl Pass>,
     update: &Update,
     old_id: u8,
 ) -> Result<(), Unsupported> {
     let clears_old = update.has(Update::OLD_WAS_ALL_VISIBLE);
-    if redo.major < Major::V17 || !redo.has(2) && !redo.has(3) {
+    if !redo.major.references_cleared_map_pages() || !redo.has(2) && !redo.has(3) {
         if clears_old {
             redo.clear_visibility(old_id, BOTH_BITS)?;
         }

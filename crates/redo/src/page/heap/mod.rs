@@ -40,8 +40,14 @@ const LOCK_UPDATED: u8 = 0x60;
 const NEW_CID: u8 = 0x70;
 const MULTI_INSERT_INIT: u8 = MULTI_INSERT | INIT_PAGE;
 
-pub(super) const KINDS2: &[u8] =
-    &[REWRITE, PRUNE, VACUUM, FREEZE, VISIBLE, MULTI_INSERT, LOCK_UPDATED, NEW_CID, MULTI_INSERT_INIT];
+/// Whether `major` has this kind of record in the second resource manager.
+pub(super) fn supports2(major: Major, kind: u8) -> bool {
+    match kind {
+        REWRITE | PRUNE | VACUUM | FREEZE | MULTI_INSERT | LOCK_UPDATED | NEW_CID | MULTI_INSERT_INIT => true,
+        VISIBLE => !major.sets_visibility_with_changes(),
+        _ => false,
+    }
+}
 
 /// The most line pointers that a heap page may have.
 const MAX_TUPLES: u16 = 291;
@@ -62,12 +68,12 @@ pub(super) fn redo(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
 
 pub(super) fn redo2(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     match redo.kind() {
-        PRUNE | VACUUM | FREEZE if redo.major >= Major::V17 => prune::prune_and_freeze(redo),
+        PRUNE | VACUUM | FREEZE if redo.major.has_one_prune_layout() => prune::prune_and_freeze(redo),
         PRUNE => prune::prune(redo),
         VACUUM => prune::vacuum(redo),
-        FREEZE if redo.major == Major::V15 => prune::freeze_tuples(redo),
-        FREEZE => prune::freeze_by_plan(redo),
-        VISIBLE => visible(redo),
+        FREEZE if redo.major.shares_freeze_plans() => prune::freeze_by_plan(redo),
+        FREEZE => prune::freeze_tuples(redo),
+        VISIBLE if !redo.major.sets_visibility_with_changes() => visible(redo),
         MULTI_INSERT | MULTI_INSERT_INIT => insert::multi_insert(redo),
         LOCK_UPDATED => modify::lock(redo, modify::Version::Successor),
         // Only logical decoding reads this.
@@ -87,9 +93,9 @@ pub(super) fn free_space(page: &Page) -> Option<usize> {
 
 /// Clears visibility bits for the heap page that is block 0.
 ///
-/// Newer minors of 17 and 18 reference the map page as block 1. All others leave it implied.
+/// The record references the map page as block 1, or leaves it implied.
 fn clear_visibility(redo: &mut Redo<impl Pass>, bits: u8) -> Result<(), Unsupported> {
-    if redo.major >= Major::V17 && redo.has(1) {
+    if redo.major.references_cleared_map_pages() && redo.has(1) {
         clear_on_map_page(redo, 1, &[redo.number(0)?], bits)
     } else {
         redo.clear_visibility(0, bits)
@@ -112,6 +118,22 @@ fn clear_on_map_page(
     })
 }
 
+/// Sets visibility bits for the heap page that is block 0, on the map page that is block 1.
+fn set_visibility(redo: &mut Redo<impl Pass>, bits: u8) -> Result<(), Unsupported> {
+    let heap_block = redo.number(0)?;
+    redo.check_map_covers(1, heap_block)?;
+    redo.block(1, Mode::EditOrEmpty, no_data, |page, ()| {
+        visibility::set(page.bytes_mut(), heap_block, bits);
+        Ok(Stamp::Yes)
+    })
+}
+
+/// Goes with [`set_visibility`]. A page on which all is visible has nothing to prune.
+fn mark_all_visible(page: &mut Page) {
+    page.set_flag(Page::ALL_VISIBLE, true);
+    page.header.prune_xid.set(0);
+}
+
 layouts! {
     struct Visible { _conflict_horizon: U32, flags: u8 }
 
@@ -123,7 +145,7 @@ layouts! {
 /// Block 0 is the map page and block 1 the heap page.
 fn visible(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const CATALOG_RELATION: u8 = 0x04;
-    let known = if redo.major >= Major::V16 { BOTH_BITS | CATALOG_RELATION } else { BOTH_BITS };
+    let known = if redo.major.flags_catalog_relations() { BOTH_BITS | CATALOG_RELATION } else { BOTH_BITS };
     let bits = known_flags(redo.main::<Visible>()?.flags, known)? & BOTH_BITS;
     let heap_block = redo.number(1)?;
     redo.check_map_covers(0, heap_block)?;

@@ -1,7 +1,5 @@
 //! Records that change one tuple where it lies.
 
-use pgreel_wal::Major;
-
 use super::clear_visibility;
 use super::tuple::{TupleHeader, XmaxBits, mark_prunable};
 use crate::page::pass::{Pass, Redo};
@@ -27,11 +25,13 @@ pub(super) fn delete(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     const HAS_OLD_TUPLE_OR_KEY: u8 = 0x06;
     const ABORTS_SPECULATION: u8 = 0x08;
     const MOVES_PARTITION: u8 = 0x10;
+    const NOT_FOR_DECODING: u8 = 0x20;
 
     let (delete, rest) = redo.main_and_rest::<SetXmax>()?;
+    let hidden = if redo.major.hides_deletes_from_decoding() { NOT_FOR_DECODING } else { 0 };
     let flags = known_flags(
         delete.flags,
-        WAS_ALL_VISIBLE | HAS_OLD_TUPLE_OR_KEY | ABORTS_SPECULATION | MOVES_PARTITION,
+        WAS_ALL_VISIBLE | HAS_OLD_TUPLE_OR_KEY | ABORTS_SPECULATION | MOVES_PARTITION | hidden,
     )?;
     if flags & HAS_OLD_TUPLE_OR_KEY == 0 {
         rest.finish()?;
@@ -105,7 +105,7 @@ pub(super) fn confirm(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
 pub(super) fn inplace(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
     let (item, mut rest) = redo.main_and_rest::<U16>()?;
     let item = item.get();
-    if redo.major >= Major::V18 {
+    if redo.major.invalidates_in_place() {
         // They concern only the caches of a running server.
         let invalidations: &Invalidations = rest.take()?;
         rest.array::<[u8; 16]>(invalidations.messages.get() as usize)?;

@@ -1,9 +1,11 @@
 //! Pruning, vacuuming and freezing: three layouts of record over the same changes.
 
 use super::tuple::TupleHeader;
-use crate::page::pass::{Pass, Redo};
+use super::{mark_all_visible, set_visibility};
+use crate::page::pass::{Mode, Pass, Redo, Stamp};
 use crate::page::reader::{Layout, Reader, U16, U32, known_flags, layouts};
 use crate::page::slotted::{LinePointer, Page};
+use crate::page::visibility::{ALL_VISIBLE, BOTH_BITS};
 use crate::page::{PageError, Unsupported};
 
 layouts! {
@@ -12,9 +14,6 @@ layouts! {
 
     /// Main data of a freeze in 15, which counts tuples, and in 16, which counts plans.
     struct Freeze { _conflict_horizon: U32, count: U16 }
-
-    /// Main data from 17 on.
-    struct PruneAndFreeze { _reason: u8, flags: u8 }
 
     struct Redirect { from: U16, to: U16 }
 
@@ -161,13 +160,15 @@ pub(super) fn freeze_by_plan(redo: &mut Redo<impl Pass>) -> Result<(), Unsupport
 }
 
 pub(super) fn prune_and_freeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsupported> {
-    const CLEANUP_LOCK: u8 = 0x04;
-    const HAS_CONFLICT_HORIZON: u8 = 0x08;
-    const HAS_PLANS: u8 = 0x10;
-    const HAS_REDIRECTED: u8 = 0x20;
-    const HAS_DEAD: u8 = 0x40;
-    const HAS_UNUSED: u8 = 0x80;
-    const KNOWN: u8 = 0xFE;
+    const CLEANUP_LOCK: u16 = 0x004;
+    const HAS_CONFLICT_HORIZON: u16 = 0x008;
+    const HAS_PLANS: u16 = 0x010;
+    const HAS_REDIRECTED: u16 = 0x020;
+    const HAS_DEAD: u16 = 0x040;
+    const HAS_UNUSED: u16 = 0x080;
+    const SETS_VISIBLE: u16 = 0x100;
+    const SETS_FROZEN: u16 = 0x200;
+    const KNOWN: u16 = 0x3FE;
 
     /// Takes an array that is either absent or led by a count and `padding` bytes.
     fn list<'a, T: Layout>(
@@ -183,15 +184,24 @@ pub(super) fn prune_and_freeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsuppo
         data.array(count)
     }
 
-    let (main, mut rest) = redo.main_and_rest::<PruneAndFreeze>()?;
-    let flags = known_flags(main.flags, KNOWN)?;
+    let (&first, mut rest) = redo.main_and_rest::<U16>()?;
+    // Where the flags are a single byte, an unused one comes before it.
+    let flags = if redo.major.sets_visibility_with_changes() { first.get() } else { first.get() >> 8 };
+    known_flags(flags, KNOWN)?;
     let has = |flag| flags & flag != 0;
     if has(HAS_CONFLICT_HORIZON) {
         rest.u32()?;
     }
     rest.finish()?;
-    redo.edit_with(
+    match (has(SETS_VISIBLE), has(SETS_FROZEN)) {
+        (true, true) => set_visibility(redo, BOTH_BITS)?,
+        (true, false) => set_visibility(redo, ALL_VISIBLE)?,
+        (false, true) => return Err(Unsupported::Flags),
+        (false, false) => {}
+    }
+    redo.block(
         0,
+        Mode::Edit,
         |data| {
             let plans = list(data, has(HAS_PLANS), 2)?;
             let pruning = Pruning {
@@ -205,7 +215,13 @@ pub(super) fn prune_and_freeze(redo: &mut Redo<impl Pass>) -> Result<(), Unsuppo
             if !pruning.is_empty() {
                 pruning.apply(page, has(CLEANUP_LOCK))?;
             }
-            freezing.apply(page)
+            freezing.apply(page)?;
+            if !has(SETS_VISIBLE) {
+                return Ok(Stamp::Yes);
+            }
+            mark_all_visible(page);
+            let only_visibility = pruning.is_empty() && freezing.plans.is_empty();
+            Ok(if only_visibility { Stamp::IfHintBitsLogged } else { Stamp::Yes })
         },
     )
 }

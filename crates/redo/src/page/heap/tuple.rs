@@ -12,6 +12,7 @@ const XMAX_KEY_SHARE_LOCK: u16 = 0x0010;
 const COMBO_COMMAND: u16 = 0x0020;
 const XMAX_EXCLUSIVE_LOCK: u16 = 0x0040;
 const XMAX_LOCK_ONLY: u16 = 0x0080;
+const XMIN_FROZEN: u16 = 0x0300;
 const XMAX_COMMITTED: u16 = 0x0400;
 const XMAX_INVALID: u16 = 0x0800;
 const XMAX_IS_MULTI: u16 = 0x1000;
@@ -39,6 +40,13 @@ layouts! {
 
     /// The part of a new tuple's header that WAL carries.
     pub(super) struct LoggedHeader { infomask2: U16, infomask: U16, pub data_offset: u8 }
+}
+
+impl LoggedHeader {
+    #[inline]
+    pub(super) fn is_frozen(&self) -> bool {
+        self.infomask.get() & XMIN_FROZEN == XMIN_FROZEN
+    }
 }
 
 /// What a tuple's `xmax` means, converted from WAL's compact form.

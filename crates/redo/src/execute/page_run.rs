@@ -8,21 +8,21 @@ use pgreel_wal::{Fork, Lsn, RelFile};
 
 use super::fork::{ForkFiles, Segment};
 use crate::arena::Arena;
-use crate::batch::{Action, Change, EXTENT_PAGES, Needs};
+use crate::batch::{Action, Change, Needs, RUN_PAGES};
 use crate::page::{self, Context, visibility};
 use crate::{RedoError, Statistics, free_space};
 
-/// An extent's records lie far apart in memory, so each is asked for this many changes before its turn.
+/// A run's records lie far apart in memory, so each is asked for this many changes before its turn.
 const LOOKAHEAD: usize = 12;
 
-pub(super) struct Extent<'a> {
+pub(super) struct PageRun<'a> {
     pub files: ForkFiles<'a>,
     pub first: u32,
     pub changes: &'a [Change],
     pub heap: bool,
 }
 
-/// What is the same for all extents of a batch.
+/// What is the same for all runs of a batch.
 pub(super) struct Shared<'a> {
     pub records: &'a Arena,
     pub context: Context,
@@ -41,7 +41,7 @@ pub(super) struct Missing {
 
 /// On AMD processors the kernel copies four times slower to where a plain allocation of this size begins.
 #[repr(align(4096))]
-struct Pages([Page; EXTENT_PAGES as usize]);
+struct Pages([Page; RUN_PAGES as usize]);
 
 /// One thread's buffer, and what it has to report.
 pub(super) struct Worker {
@@ -54,15 +54,15 @@ pub(super) struct Worker {
 
 impl Worker {
     pub fn new() -> Self {
-        let pages = Box::new(Pages([[0; PAGE_SIZE]; EXTENT_PAGES as usize]));
+        let pages = Box::new(Pages([[0; PAGE_SIZE]; RUN_PAGES as usize]));
         Self { pages, statistics: Statistics::default(), missing: Vec::new(), ratings: Vec::new() }
     }
 
-    pub fn replay(&mut self, extent: &Extent, shared: &Shared) -> Result<(), RedoError> {
+    pub fn replay(&mut self, run: &PageRun, shared: &Shared) -> Result<(), RedoError> {
         // For each page, the last change that replaces it whole. Everything before that is moot.
-        let mut starts = [0; EXTENT_PAGES as usize];
+        let mut starts = [0; RUN_PAGES as usize];
         let (mut touched, mut replaced) = (0u64, 0u64);
-        for (index, change) in extent.changes.iter().enumerate() {
+        for (index, change) in run.changes.iter().enumerate() {
             touched |= 1 << change.page;
             if let Action::Redo { needs: Needs::Nothing, .. } = change.action {
                 replaced |= 1 << change.page;
@@ -70,14 +70,14 @@ impl Worker {
             }
         }
 
-        let segment = extent.files.segment_of(extent.first)?;
-        self.read(extent, &segment, touched & !replaced, shared.checksums)?;
+        let segment = run.files.segment_of(run.first)?;
+        self.read(run, &segment, touched & !replaced, shared.checksums)?;
 
-        // The whole extent fits the processor's cache, so there is nothing to gain from sorting by page.
+        // The whole run fits the processor's cache, so there is nothing to gain from sorting by page.
         let (mut dirty, mut missing) = (0u64, 0u64);
-        for (index, change) in extent.changes.iter().enumerate() {
+        for (index, change) in run.changes.iter().enumerate() {
             if let Some(&Change { action: Action::Redo { record, .. }, .. }) =
-                extent.changes.get(index + LOOKAHEAD)
+                run.changes.get(index + LOOKAHEAD)
             {
                 shared.records.prefetch(record);
             }
@@ -85,14 +85,14 @@ impl Worker {
                 continue;
             }
             let (page, bit) = (&mut self.pages.0[usize::from(change.page)], 1 << change.page);
-            let block = extent.first + u32::from(change.page);
+            let block = run.first + u32::from(change.page);
             self.statistics.changes_applied += 1;
             match change.action {
                 Action::Redo { record, block_id, needs } => {
                     let record = shared.records.get(record);
                     if needs == Needs::Page && header::is_new(page) {
                         if missing & bit == 0 {
-                            let ForkFiles { rel, fork, .. } = extent.files;
+                            let ForkFiles { rel, fork, .. } = run.files;
                             self.missing.push(Missing {
                                 rel,
                                 fork,
@@ -136,30 +136,30 @@ impl Worker {
             dirty |= bit;
         }
 
-        self.write(extent, &segment, dirty, shared.checksums)?;
-        // An extent that was written from end to end without being read belongs to a bulk load, which moves on.
+        self.write(run, &segment, dirty, shared.checksums)?;
+        // A run that was written from end to end without being read belongs to a bulk load, which moves on.
         if shared.last || replaced == u64::MAX {
-            segment.start_writeback(extent.first, EXTENT_PAGES);
+            segment.start_writeback(run.first, RUN_PAGES);
         }
         Ok(())
     }
 
     fn read(
         &mut self,
-        extent: &Extent,
+        run: &PageRun,
         segment: &Segment,
         wanted: u64,
         checksums: bool,
     ) -> Result<(), RedoError> {
-        for run in runs(wanted) {
-            segment.read(extent.first + run.start as u32, &mut self.pages.0[run.clone()])?;
-            for index in run {
-                let (page, block) = (&mut self.pages.0[index], extent.first + index as u32);
+        for span in spans(wanted) {
+            segment.read(run.first + span.start as u32, &mut self.pages.0[span.clone()])?;
+            for index in span {
+                let (page, block) = (&mut self.pages.0[index], run.first + index as u32);
                 if is_valid(page, block, checksums) {
                     continue;
                 }
                 // The maps change without images, so a backup can hold torn pages of them. Empty is always safe.
-                if !matches!(extent.files.fork, Fork::Visibility | Fork::FreeSpace) {
+                if !matches!(run.files.fork, Fork::Visibility | Fork::FreeSpace) {
                     return Err(RedoError::DamagedPage { path: segment.path.clone(), block });
                 }
                 page.fill(0);
@@ -171,24 +171,24 @@ impl Worker {
 
     fn write(
         &mut self,
-        extent: &Extent,
+        run: &PageRun,
         segment: &Segment,
         dirty: u64,
         checksums: bool,
     ) -> Result<(), RedoError> {
-        for run in runs(dirty) {
-            for index in run.clone() {
-                let (page, block) = (&mut self.pages.0[index], extent.first + index as u32);
+        for span in spans(dirty) {
+            for index in span.clone() {
+                let (page, block) = (&mut self.pages.0[index], run.first + index as u32);
                 if checksums {
                     header::set_checksum(page, block);
                 }
-                if extent.heap
+                if run.heap
                     && let Some(free) = page::heap_free_space(page)
                 {
-                    self.ratings.push((extent.files.rel, block, free_space::category(free)));
+                    self.ratings.push((run.files.rel, block, free_space::category(free)));
                 }
             }
-            segment.write(extent.first + run.start as u32, &self.pages.0[run])?;
+            segment.write(run.first + span.start as u32, &self.pages.0[span])?;
         }
         self.statistics.pages_written += u64::from(dirty.count_ones());
         Ok(())
@@ -199,8 +199,8 @@ pub(super) fn is_valid(page: &Page, block: u32, checksums: bool) -> bool {
     if checksums { header::verify(page, block) } else { header::verify_header(page) }
 }
 
-/// The runs of set bits.
-fn runs(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
+/// The spans of set bits.
+fn spans(mut bits: u64) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
         let start = bits.trailing_zeros();
         let end = start + bits.checked_shr(start)?.trailing_ones();
