@@ -75,7 +75,7 @@ fn at_size(pgreel: &Pgreel, postgres: &Postgres, size: u64) -> Result<[Cost; 3]>
     let restore = ["--dry-run", "--xid", &target, restored.to_str().context("the path is not UTF-8")?];
     let planning = measure(&pgreel, "restore", &restore, &[])?;
 
-    // A second backup, after all those segments, leaves them and two thirds of the first one's extents to expire.
+    // A second backup, after all those segments, leaves them and two thirds of the first one's pages to expire.
     postgres.command("pg_resetwal").args(["--force", "-l", &next]).arg(server.data_dir()).succeed();
     server.start();
     adopt(&pgreel, &mut server, &dir.path().join("second"), size, 2)?;
@@ -87,6 +87,10 @@ fn at_size(pgreel: &Pgreel, postgres: &Postgres, size: u64) -> Result<[Cost; 3]>
 
 /// Far beyond those of the server's own transactions.
 const FIRST_XID: u64 = 1_000_000;
+
+/// No LSN, checksum or flags; free space from byte 24 to the end; 8 kB and version 4. Any other would count as corrupt.
+const EMPTY_PAGE_HEADER: [u8; 24] =
+    [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 24, 0, 0, 32, 0, 32, 4, 32, 0, 0, 0, 0];
 
 fn archived(server: &Cluster) -> u64 {
     file_names(&server.archive_dir()).iter().filter(|name| pgreel_testkit::is_segment_name(name)).count()
@@ -101,7 +105,8 @@ fn adopt(pgreel: &Pgreel, server: &mut Cluster, base: &Path, files: u64, version
     server.shut_down(pgreel_testkit::Shutdown::Immediate);
     for number in 0..files {
         let mut file = File::create(base.join(format!("base/1/{}", 100_000 + number)))?;
-        write!(file, "{:24}{number} {}", "", if number % 3 == 0 { 0 } else { version })?;
+        file.write_all(&EMPTY_PAGE_HEADER)?;
+        write!(file, "{number} {}", if number % 3 == 0 { 0 } else { version })?;
         file.set_len(PAGE_SIZE as u64)?;
     }
     let wal = file_names(&server.archive_dir()).into_iter().map(|name| server.archive_dir().join(name));

@@ -18,17 +18,6 @@ fn objects(repo: &Repo, folder: &str) -> Vec<PathBuf> {
     found
 }
 
-fn stored_cluster(repo: &Repo) -> pgreel_repo::Cluster {
-    let options = pgreel_repo::Options {
-        location: repo.path("repo").parse().unwrap(),
-        store: Default::default(),
-        credential: None,
-        compression: pgreel_repo::Compression::Zstd,
-        jobs: 1,
-    };
-    pgreel_repo::Repository::open(&options).unwrap().clusters().unwrap().remove(0)
-}
-
 fn status(repo: &Repo) -> Value {
     repo.pgreel.run(["status", "--json"]).json()["clusters"][0].clone()
 }
@@ -150,7 +139,7 @@ fn a_stored_backup_whose_start_files_are_wrong_is_found_by_verify_and_by_the_nex
         let sound = repo.pgreel.json(["backup", "--adopt", &miniature.base(0)])["id"].clone();
 
         // As a release would have stored it that did not look at these files.
-        let cluster = stored_cluster(&repo);
+        let cluster = repo.stored_cluster();
         let mut manifest = cluster.manifest(&sound.as_str().unwrap().parse().unwrap()).unwrap();
         let mut packs = cluster.pack_writer();
         let address = packs.add(&content, false).unwrap();

@@ -57,7 +57,7 @@ impl Repo {
 
     /// Writes a backup anew with one file changed, made or removed, as a fault in native replay would leave it.
     pub fn plant(&self, id: &str, path: &str, change: impl FnOnce(&mut Vec<u8>)) {
-        let (cluster, backup): (_, BackupId) = (self.open_cluster(), id.parse().unwrap());
+        let (cluster, backup): (_, BackupId) = (self.stored_cluster(), id.parse().unwrap());
         let mut manifest = cluster.manifest(&backup).unwrap();
         let mut content = match manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
             Some(Node::File { size, map }) => {
@@ -80,18 +80,6 @@ impl Repo {
         }
         fs::remove_file(self.root().join(cluster.manifest_key(&backup))).unwrap();
         cluster.publish(&manifest).unwrap();
-    }
-
-    fn open_cluster(&self) -> pgreel_repo::Cluster {
-        let (location, store) = (self.path("repo").parse().unwrap(), Default::default());
-        let options = pgreel_repo::Options {
-            location,
-            store,
-            credential: None,
-            compression: Default::default(),
-            jobs: 1,
-        };
-        pgreel_repo::Repository::open(&options).unwrap().clusters().unwrap().remove(0)
     }
 
     /// PostgreSQL's programs, but that `postgres` first runs a script. `$data` is its data directory, if it has one.

@@ -113,7 +113,7 @@ fn what_a_failed_backup_left_goes_when_the_disk_is_full() {
     store_miniature(&repo.pgreel);
     // Its manifest becomes a draft, as if it had failed at the last step.
     let failed = repo.pgreel.json(["backup", "--adopt", &large_base(&repo)]);
-    let (cluster, id) = (crate::policies::open(&repo), failed["id"].as_str().unwrap());
+    let (cluster, id) = (repo.stored_cluster(), failed["id"].as_str().unwrap());
     cluster.save_draft(&cluster.manifest(&id.parse().unwrap()).unwrap().entries).unwrap();
     fs::remove_file(repo.object(id)).unwrap();
     copy_tree(&repo.root(), &disk.path.join("repo"));

@@ -14,7 +14,7 @@ use pgreel_wal::Lsn;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::policies::{open, store_miniature};
+use crate::policies::store_miniature;
 use crate::support::{Repo, files_under, mark, marks};
 
 fn folder(repo: &Repo, name: &str) -> PathBuf {
@@ -53,7 +53,7 @@ const CONTAINER: [&str; 5] = ["unshare", "--user", "--map-current-user", "--pid"
 fn a_reader_keeps_its_backup_its_wal_and_its_packs_as_they_are() {
     let (repo, miniature) = (Repo::new(), Miniature::get());
     let ids = store_miniature(&repo.pgreel);
-    let (cluster, id) = (open(&repo), ids[1].parse::<BackupId>().unwrap());
+    let (cluster, id) = (repo.stored_cluster(), ids[1].parse::<BackupId>().unwrap());
     let lease = cluster.lease(Work::Restore).unwrap();
     repo.pgreel.run(["expire", "--keep", "1"]).success().stdout_has("Nothing was removed");
 
@@ -87,7 +87,7 @@ fn a_reader_keeps_its_backup_its_wal_and_its_packs_as_they_are() {
 fn a_writer_keeps_the_packs_that_no_manifest_names_yet() {
     let (repo, miniature) = (Repo::new(), Miniature::get());
     let ids = store_miniature(&repo.pgreel);
-    let cluster = open(&repo);
+    let cluster = repo.stored_cluster();
     for draft in [true, false] {
         let full = repo.pgreel.json(["backup", "--full", "--adopt", &miniature.base(3)]);
         let manifest = cluster.manifest(&full["id"].as_str().unwrap().parse().unwrap()).unwrap();
@@ -114,7 +114,7 @@ fn a_lease_of_format_1_holds_everything_until_it_lapses() {
     let repo = Repo::new();
     let ids = store_miniature(&repo.pgreel);
     let holder = json!({ "work": "restore", "host": "b", "pid": 7, "since": "2026-03-14T02:00:00Z", "pid_space": null });
-    open(&repo).put_note("00", &Released(holder)).unwrap();
+    repo.stored_cluster().put_note("00", &Released(holder)).unwrap();
     fs::write(folder(&repo, "leases").join(".nfs0001"), "").unwrap();
     for (age, expired) in [(540, &ids[..0]), (660, &ids[..3])] {
         File::open(repo.object("00"))
@@ -129,7 +129,7 @@ fn a_lease_of_format_1_holds_everything_until_it_lapses() {
 fn work_whose_lease_was_taken_for_lapsed_publishes_nothing() {
     let repo = Repo::new();
     store_miniature(&repo.pgreel);
-    let lease = open(&repo).lease(Work::Backup).unwrap();
+    let lease = repo.stored_cluster().lease(Work::Backup).unwrap();
     // As after the store's clock has jumped ahead.
     let note = files_under(&folder(&repo, "leases")).remove(0);
     File::open(note).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use pgreel_repo::{Options, Repository};
 use pgreel_testkit::{Cluster, Postgres, Run, file_names, newest, with_major};
 use serde_json::Value;
 
@@ -107,15 +106,7 @@ fn status_and_drill_say_when_a_backup_is_from_a_release_newer_than_any_proven() 
     assert_eq!(repo.pgreel.json(["status"])["warnings"], serde_json::json!([]));
 
     let next = format!("{}.{}", postgres.major(), postgres.minor() + 1);
-    let location = repo.path("repo").parse().unwrap();
-    let options = Options {
-        location,
-        store: Default::default(),
-        credential: None,
-        compression: Default::default(),
-        jobs: 1,
-    };
-    let cluster = Repository::open(&options).unwrap().clusters().unwrap().remove(0);
+    let cluster = repo.stored_cluster();
     let mut manifest = cluster.manifest(&id).unwrap();
     manifest.info.server_version = Some(next.clone());
     fs::remove_file(repo.root().join(cluster.manifest_key(&id))).unwrap();

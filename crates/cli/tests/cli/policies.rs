@@ -6,7 +6,6 @@ use std::time::{Duration, SystemTime};
 use jiff::{SignedDuration, Timestamp};
 use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_repo::notes::Pin;
-use pgreel_repo::{Cluster, Options, Repository};
 use pgreel_testkit::{Miniature, Pgreel, Run, newest};
 use serde_json::{Value, json};
 
@@ -22,22 +21,9 @@ pub fn store_miniature(pgreel: &Pgreel) -> [String; 4] {
         .map(|base| pgreel.json(["backup", "--adopt", &miniature.base(base)])["id"].as_str().unwrap().into())
 }
 
-/// The repository's one cluster, as the library sees it.
-pub fn open(repo: &Repo) -> Cluster {
-    let location = repo.path("repo").parse().unwrap();
-    let options = Options {
-        location,
-        store: Default::default(),
-        credential: None,
-        compression: Default::default(),
-        jobs: 1,
-    };
-    Repository::open(&options).unwrap().clusters().unwrap().remove(0)
-}
-
 /// Makes a backup say what another host or another server would have had it say.
 fn amend(repo: &Repo, id: &str, change: impl FnOnce(&mut BackupInfo)) {
-    let cluster = open(repo);
+    let cluster = repo.stored_cluster();
     let mut manifest = cluster.manifest(&id.parse::<BackupId>().unwrap()).unwrap();
     change(&mut manifest.info);
     fs::remove_file(repo.object("cluster").with_file_name("backups").join(id)).unwrap();
@@ -154,7 +140,7 @@ fn a_pin_has_a_note_and_an_end() {
     repo.pgreel.run(["pin", &ids[0], "--until", "2999-01-01 00:00 UTC"]).success();
     let ended: Timestamp = "2020-01-01T00:00:00Z".parse().unwrap();
     for id in &ids[1..3] {
-        open(&repo).put_note(id, &Pin { time: ended, note: None, until: Some(ended) }).unwrap();
+        repo.stored_cluster().put_note(id, &Pin { time: ended, note: None, until: Some(ended) }).unwrap();
     }
     flip(repo.object("cluster").with_file_name("pins").join(&ids[2]), -20);
     repo.pgreel
@@ -216,7 +202,7 @@ fn competing_timelines_each_get_the_whole_policy_until_one_is_abandoned() {
 fn a_timeline_that_has_only_its_history_file_keeps_its_base() {
     let (repo, miniature) = (Repo::new(), Miniature::get());
     let ids = store_miniature(&repo.pgreel);
-    let fork = open(&repo).backup_info(&ids[1].parse().unwrap()).unwrap().start_lsn;
+    let fork = repo.stored_cluster().backup_info(&ids[1].parse().unwrap()).unwrap().start_lsn;
     fs::write(repo.path("00000002.history"), format!("1\t{fork}\tno recovery target specified\n")).unwrap();
     repo.pgreel.run(["wal", "push", &repo.path("00000002.history")]).success();
     assert_eq!(repo.pgreel.json(["expire", "--keep", "1"])["expired"], json!([ids[1], ids[2]]));

@@ -3,11 +3,18 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use pgreel_repo::{Compression, Options, Repository};
 use pgreel_testkit::{Builder, Cluster, Pgreel, Postgres, TempDir, scratch};
 use serde_json::Value;
 
 pub fn binary() -> Pgreel {
     Pgreel::new(env!("CARGO_BIN_EXE_pgreel"))
+}
+
+/// For opening a plain repository in a directory through the library.
+pub fn options(root: &Path) -> Options {
+    let location = root.to_str().unwrap().parse().unwrap();
+    Options { location, store: Default::default(), credential: None, compression: Compression::Zstd, jobs: 1 }
 }
 
 /// A new repository in a scratch directory, which also has room for whatever else a test makes.
@@ -31,6 +38,11 @@ impl Repo {
 
     pub fn root(&self) -> PathBuf {
         self.path("repo").into()
+    }
+
+    /// The repository's one cluster, as the library sees it.
+    pub fn stored_cluster(&self) -> pgreel_repo::Cluster {
+        Repository::open(&options(&self.root())).unwrap().clusters().unwrap().remove(0)
     }
 
     /// The file of the one object with this name.

@@ -4,13 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use pgreel_repo::wal::TailWriter;
-use pgreel_repo::{Compression, Identity, MasterKey, Options, Repository, SystemId};
-use pgreel_store::Location;
+use pgreel_repo::{Identity, MasterKey, Repository, SystemId};
 use pgreel_testkit::process::Signal;
 use pgreel_testkit::{Builder, Cluster, Receiver, TempDir, newest, scratch};
 use pgreel_wal::{Lsn, Major, Segment, SegmentSize, Timeline};
 
-use crate::support::{Repo, files_under, flip, mark, marks};
+use crate::support::{Repo, files_under, flip, mark, marks, options};
 
 pub fn small_server() -> Builder {
     Cluster::builder(&newest()).segment_size_mb(1)
@@ -37,11 +36,6 @@ fn written(piece: &Path) -> isize {
     fs::read(piece).unwrap().iter().rposition(|&byte| byte != 0).unwrap() as isize + 1
 }
 
-fn open(root: PathBuf) -> Options {
-    let location = Location::Directory(root);
-    Options { location, store: Default::default(), credential: None, compression: Compression::Zstd, jobs: 1 }
-}
-
 /// A repository that no server writes to, since a tail takes any bytes.
 struct Tails {
     cluster: pgreel_repo::Cluster,
@@ -54,7 +48,7 @@ impl Tails {
     fn new(megabytes: u64, encrypted: bool) -> Tails {
         let dir = scratch();
         let encryption = encrypted.then(|| (MasterKey::generate(), "passphrase"));
-        let repository = Repository::init(&open(dir.path().into()), encryption).unwrap();
+        let repository = Repository::init(&options(dir.path()), encryption).unwrap();
         let segment_size = SegmentSize::new(megabytes << 20).unwrap();
         let identity = Identity { system_id: SystemId(1), major: Major::V18, segment_size };
         Tails { cluster: repository.admit(identity).unwrap(), dir }
@@ -173,7 +167,7 @@ fn a_large_segment_is_streamed_and_read_frame_by_frame() {
 
 /// Turns an archived segment back into the tail that a receiver which died in time would have left, of `len` bytes.
 fn unarchive(repo: &Repo, name: &str, len: usize) {
-    let cluster = Repository::open(&open(repo.root())).unwrap().clusters().unwrap().remove(0);
+    let cluster = repo.stored_cluster();
     let segment = cluster.segment(pgreel_wal::SegmentName::parse(name).unwrap()).unwrap();
     let wal = content(&cluster.open_segment(segment).unwrap());
     cluster.tail_writer().append(segment, 0, &wal[..len]).unwrap();

@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use pgreel_repo::{Compression, Identity, Options, Repository, SystemId};
+use pgreel_repo::{Identity, Repository, SystemId};
 use pgreel_testkit::{Miniature, scratch};
 use pgreel_wal::{Major, Segment, SegmentSize, Timeline};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use crate::support::{Repo, binary, files_under};
+use crate::support::{Repo, binary, files_under, options};
 
 /// Does `work` on a thread on which, as in the programs that it starts, each of these calls gives its error.
 fn where_calls_fail(calls: &[(libc::c_long, libc::c_int)], work: impl FnOnce() + Send) {
@@ -27,15 +27,10 @@ fn where_calls_fail(calls: &[(libc::c_long, libc::c_int)], work: impl FnOnce() +
     std::thread::scope(|scope| scope.spawn(filtered).join().unwrap());
 }
 
-fn options(root: &str) -> Options {
-    let location = root.parse().unwrap();
-    Options { location, store: Default::default(), credential: None, compression: Compression::Zstd, jobs: 1 }
-}
-
 fn small_cluster(repo: &Repo) -> pgreel_repo::Cluster {
     let segment_size = SegmentSize::new(1 << 20).unwrap();
     let identity = Identity { system_id: SystemId(1), major: Major::V18, segment_size };
-    Repository::open(&options(&repo.path("repo"))).unwrap().admit(identity).unwrap()
+    Repository::open(&options(&repo.root())).unwrap().admit(identity).unwrap()
 }
 
 const SEGMENT: Segment = Segment { timeline: Timeline(1), number: 0 };
@@ -69,8 +64,8 @@ fn a_file_system_without_links_and_noreplace_is_named_as_the_cause() {
         {
             assert!(!outcome.code(1).stderr_has("hard links").stderr.contains("belong"));
         }
-        let original = Repository::open(&options(&repo.path("repo"))).unwrap();
-        assert!(original.init_copy(&options(&repo.path("new"))).unwrap().has_single_writer());
+        let original = Repository::open(&options(&repo.root())).unwrap();
+        assert!(original.init_copy(&options(repo.path("new").as_ref())).unwrap().has_single_writer());
     });
 }
 
