@@ -24,7 +24,11 @@ pub fn parse() -> Result<Cli, ExitCode> {
     if let Some(index) = bare_h(&arguments) {
         arguments[index] = "-?".into();
     }
-    Cli::try_parse_from(&arguments).map_err(|error| {
+    let parsed = match lost_dash(&arguments) {
+        Some(error) => Err(error),
+        None => Cli::try_parse_from(&arguments),
+    };
+    parsed.map_err(|error| {
         // The arguments made no sense, so only a look at them can tell who the caller is.
         let mentions = |word: &str| arguments.iter().any(|argument| argument == word);
         let code = match error.exit_code() {
@@ -64,6 +68,30 @@ fn bare_h(arguments: &[OsString]) -> Option<usize> {
         _ => false,
     };
     is_bare.then_some(index)
+}
+
+/// `-dry-run` would be `-d ry-run`, and `-help` a host named `elp`. The command would then really run.
+fn lost_dash(arguments: &[OsString]) -> Option<clap::Error> {
+    let words = arguments.iter().skip(1).take_while(|word| *word != "--").filter_map(|word| word.to_str());
+    let mut clustered =
+        words.filter(|word| word.starts_with('-') && !word.starts_with("--") && word.len() > 3);
+    clustered.find_map(|word| {
+        let typed = word.split('=').next()?.replace(['-', '_'], "");
+        let resembles = |flag: &String| {
+            let flag = flag.replace('-', "");
+            (typed.len() > 2 && flag.starts_with(&typed))
+                || (flag.len() > 4 && strsim::damerau_levenshtein(&typed, &flag) <= 1)
+        };
+        let flag = long_flags(&Cli::command()).into_iter().find(resembles)?;
+        let (short, value) = word.split_at_checked(2)?;
+        let message = format!("{word} could mean --{flag} or \"{short} {value}\"; write one of those");
+        Some(Cli::command().error(ErrorKind::UnknownArgument, message))
+    })
+}
+
+fn long_flags(command: &clap::Command) -> Vec<String> {
+    let own = command.get_arguments().filter_map(|flag| flag.get_long()).map(str::to_owned);
+    own.chain(command.get_subcommands().flat_map(long_flags)).collect()
 }
 
 fn habit(error: &clap::Error) -> Option<pgreel_base::Error> {

@@ -4,11 +4,13 @@
 //! that archives begins a newer timeline too, but its original goes on. Only the times in the WAL tell the two apart.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::ops::{ControlFlow, Range};
 
 use jiff::{SignedDuration, Timestamp};
 use pgreel_base::{Error, ErrorKind, Result, unless_lost};
 use pgreel_repo::backup::BackupKind;
+use pgreel_repo::notes::{self, Abandonment};
 use pgreel_repo::wal::{Facts, Summary, WalEventKind};
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
@@ -26,10 +28,37 @@ pub struct Rival {
     pub timeline: Timeline,
     pub last_write_time: Timestamp,
     pub newer_timeline: Timeline,
+    /// When the newer timeline began, or else when `abandoned` was.
     pub newer_start_time: Timestamp,
+    /// Which of the two was written after it had been abandoned, if that is why they compete.
+    pub abandoned: Option<Timeline>,
     /// The WAL that bears those two times. Without it, the timelines would no longer be seen to compete.
     #[serde(skip)]
     pub evidence: Vec<Range<Lsn>>,
+}
+
+impl fmt::Display for Rival {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (written, since) = (postgres_time(self.last_write_time), postgres_time(self.newer_start_time));
+        match self.abandoned {
+            Some(timeline) => write!(
+                f,
+                "Timeline {timeline} was written at {written}, after it had been abandoned at {since}."
+            ),
+            None => write!(
+                f,
+                "Timeline {} was still written at {written}, after timeline {} had begun at {since}.",
+                self.timeline, self.newer_timeline
+            ),
+        }
+    }
+}
+
+/// Either a stray server still runs, or the wrong timeline was abandoned.
+pub struct Revival {
+    abandoned: Timestamp,
+    written: Timestamp,
+    evidence: Option<Range<Lsn>>,
 }
 
 /// The latest signs of life in some WAL.
@@ -79,12 +108,46 @@ impl ClusterHistory {
                 rivals.extend(self.rivalry(older, newest)?);
             }
         }
+        let mut unmarked = self.inventory.timelines();
+        unmarked.retain(|it| !self.inventory.abandoned.contains(it) && !self.revived.contains_key(it));
+        for ((&revived, revival), &other) in self.revived.iter().zip(unmarked.last().into_iter().cycle()) {
+            rivals.retain(|rival| rival.timeline != revived.min(other));
+            rivals.push(Rival {
+                timeline: revived.min(other),
+                last_write_time: revival.written,
+                newer_timeline: revived.max(other),
+                newer_start_time: revival.abandoned,
+                abandoned: Some(revived),
+                evidence: Vec::from_iter(revival.evidence.clone()),
+            });
+        }
+        rivals.sort_by_key(|rival| rival.timeline);
         Ok(rivals)
+    }
+
+    /// Takes back the mark of each abandoned timeline on which a server has worked since.
+    pub(crate) fn find_revivals(&mut self) -> Result<()> {
+        for wal in self.timelines.iter().filter(|wal| self.inventory.abandoned.contains(&wal.timeline())) {
+            let mark: Option<Abandonment> = notes::readable(&self.cluster, &wal.timeline().to_string())?;
+            let Activity { work, source: evidence, .. } = wal.activity_from(wal.fork())?;
+            if let Some((Abandonment { time: abandoned }, written)) = mark.zip(work)
+                && written > abandoned
+            {
+                self.revived.insert(wal.timeline(), Revival { abandoned, written, evidence });
+            }
+        }
+        if !self.revived.is_empty() {
+            let inventory = &mut self.inventory;
+            inventory.abandoned.retain(|timeline| !self.revived.contains_key(timeline));
+            crate::inventory::sort_backups(&self.cluster, &mut inventory.backups, &inventory.abandoned)?;
+        }
+        Ok(())
     }
 
     /// The timelines that may be the cluster's present: the newest and its rivals.
     pub fn live_timelines(&self) -> Result<BTreeSet<Timeline>> {
-        Ok(self.rivals()?.iter().map(|rival| rival.timeline).chain(self.newest_timeline()).collect())
+        let rivals = self.rivals()?.into_iter().map(|rival| rival.timeline);
+        Ok(rivals.chain(self.revived.keys().copied()).chain(self.newest_timeline()).collect())
     }
 
     /// The timeline that was asked for, or else the latest. Fails if that would be a guess.
@@ -137,8 +200,14 @@ impl ClusterHistory {
             return Ok(None);
         };
         let evidence = activity.source.take().into_iter().chain([start]).collect();
-        let rival =
-            |last_write_time| Rival { timeline, last_write_time, newer_timeline, newer_start_time, evidence };
+        let rival = |last_write_time| Rival {
+            timeline,
+            last_write_time,
+            newer_timeline,
+            newer_start_time,
+            abandoned: None,
+            evidence,
+        };
         Ok(activity.after(newer_start_time).map(rival))
     }
 }
@@ -149,28 +218,24 @@ pub(crate) fn ensure_unrivalled(rivals: &[Rival]) -> Result<()> {
         "timelines {} and {} compete, so there is no telling which is the cluster's present",
         first.timeline, first.newer_timeline
     );
-    let error = rivals.iter().fold(Error::new(ErrorKind::Ambiguous, message), |error, rival| {
-        error.with_detail(format!(
-            "Timeline {} was still written at {}, after timeline {} had begun at {}.",
-            rival.timeline,
-            postgres_time(rival.last_write_time),
-            rival.newer_timeline,
-            postgres_time(rival.newer_start_time)
-        ))
-    });
+    let error = rivals
+        .iter()
+        .fold(Error::new(ErrorKind::Ambiguous, message), |error, rival| error.with_detail(rival.to_string()));
     Err(error.with_hint("did a restored copy archive beside its original? Choose one with --timeline N. `pgreel timeline abandon N` marks the stray for good."))
 }
 
 impl TimelineWal {
-    /// The latest time in the last stored segment that bears any.
+    /// The latest time at the end of the stored WAL. A checkpoint's is rounded down, so it looks back to a transaction.
     pub fn last_time(&self) -> Result<Option<Timestamp>> {
+        let mut latest = None;
         for number in self.stored.iter().rev().flat_map(|run| run.clone().rev()) {
-            let summary = unless_lost(self.summary(number))?.flatten();
-            if let Some(time) = summary.and_then(|summary| summary.facts.latest_time()) {
-                return Ok(Some(instant(time)));
+            let Some(Summary { facts, .. }) = unless_lost(self.summary(number))?.flatten() else { continue };
+            latest = latest.max(facts.latest_time());
+            if facts.outcomes.is_some() {
+                break;
             }
         }
-        Ok(None)
+        Ok(latest.map(instant))
     }
 
     /// The latest signs of life from `lsn` on. It reads backwards, as far as the last transaction.
@@ -214,7 +279,11 @@ impl TimelineWal {
 
     /// A time by which the WAL from `lsn` on had begun, as early as its stored part shows. It is made exact only as far
     /// as it takes to compare it with `other`. With it comes the WAL that shows it.
-    fn first_time_from(&self, lsn: Lsn, other: Option<Timestamp>) -> Result<Option<(Timestamp, Range<Lsn>)>> {
+    pub(crate) fn first_time_from(
+        &self,
+        lsn: Lsn,
+        other: Option<Timestamp>,
+    ) -> Result<Option<(Timestamp, Range<Lsn>)>> {
         let first = self.cluster.segment_size().number_of(lsn);
         for run in self.stored.overlapping(&(first..u64::MAX)) {
             let walked = self.walk(run.start.max(first)..=run.end - 1, |stretch| {

@@ -12,10 +12,11 @@ use pgreel_repo::{Cluster, Note};
 use pgreel_wal::{Lsn, Segment, SegmentName, Timeline};
 use rangemap::RangeSet;
 
+use crate::branches::Revival;
 use crate::{BackupProblem, Inventory, Obstacle, TimelineWal, WalkEnd, instant, wal_time};
 
 /// Clocks that are in order differ by less.
-const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(60);
+pub(crate) const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(60);
 
 pub struct ClusterHistory {
     pub cluster: Cluster,
@@ -33,6 +34,8 @@ pub struct ClusterHistory {
     /// The WAL that native replay must not be used on.
     pub divergences: Vec<notes::Divergence>,
     pub verification: Option<Verification>,
+    /// Timelines that were written after they were abandoned. Their marks do not count.
+    pub revived: BTreeMap<Timeline, Revival>,
 }
 
 impl ClusterHistory {
@@ -73,7 +76,9 @@ impl ClusterHistory {
             minimal_wal: minimal_wal.into_iter().map(|(segment, note)| (segment, note.lsn)).collect(),
             divergences: notes::Divergence::read_all(cluster)?,
             verification,
+            revived: BTreeMap::new(),
         };
+        history.find_revivals()?;
         history.correct_backup_times()?;
         Ok(history)
     }
@@ -202,6 +207,18 @@ impl ClusterHistory {
             WalkEnd::Blocked(obstacle) => Some(obstacle),
             WalkEnd::Finished | WalkEnd::Stopped(()) => None,
         })
+    }
+
+    /// Whether `expire` has given up the WAL that follows a backup's own.
+    pub fn has_expired_wal_after(&self, backup: &BackupInfo) -> bool {
+        self.inventory.horizon.has_passed(self.segment_after(backup))
+    }
+
+    pub fn segment_after(&self, backup: &BackupInfo) -> Segment {
+        Segment {
+            timeline: backup.end_timeline,
+            number: self.cluster.segment_size().number_of(backup.end_lsn) + 1,
+        }
     }
 
     /// The WAL that is kept for a backup's sake, however old it is.

@@ -230,25 +230,28 @@ impl Backups {
         let marks = cluster.list_notes::<Abandonment>()?;
         let abandoned: BTreeSet<Timeline> =
             marks.iter().filter_map(|note| note.name.parse().ok()).map(Timeline).collect();
-        // What an abandoned timeline had before another branched off it is that one's past as well.
-        let mut heirs = Vec::new();
-        if !abandoned.is_empty() {
-            for timeline in cluster.histories()?.into_iter().filter(|timeline| !abandoned.contains(timeline))
-            {
-                heirs.extend(unless_lost(cluster.history(timeline))?.flatten());
-            }
-        }
-        readable.sort_by_cached_key(|info: &BackupInfo| {
-            let is_inherited = heirs
-                .iter()
-                .any(|heir| heir.span(info.end_timeline).is_some_and(|span| info.end_lsn <= span.end));
-            (
-                is_inherited || !abandoned.contains(&info.end_timeline),
-                info.end_timeline,
-                info.end_lsn,
-                info.time,
-            )
-        });
+        sort_backups(cluster, &mut readable, &abandoned)?;
         Ok(Backups { readable, unreadable, abandoned })
     }
+}
+
+pub(crate) fn sort_backups(
+    cluster: &Cluster,
+    backups: &mut [BackupInfo],
+    abandoned: &BTreeSet<Timeline>,
+) -> Result<()> {
+    // What an abandoned timeline had before another branched off it is that one's past as well.
+    let mut heirs = Vec::new();
+    if !abandoned.is_empty() {
+        for timeline in cluster.histories()?.into_iter().filter(|timeline| !abandoned.contains(timeline)) {
+            heirs.extend(unless_lost(cluster.history(timeline))?.flatten());
+        }
+    }
+    backups.sort_by_cached_key(|info: &BackupInfo| {
+        let is_inherited = heirs
+            .iter()
+            .any(|heir| heir.span(info.end_timeline).is_some_and(|span| info.end_lsn <= span.end));
+        (is_inherited || !abandoned.contains(&info.end_timeline), info.end_timeline, info.end_lsn, info.time)
+    });
+    Ok(())
 }

@@ -13,7 +13,7 @@ use pgreel_datadir::{ControlError, ControlFile};
 use pgreel_repo::wal::StoredFile;
 use pgreel_repo::{Identity, SystemId};
 use pgreel_wal::layout::LongPageHeader;
-use pgreel_wal::{Origin, SegmentName};
+use pgreel_wal::{Origin, Reader, Record, SegmentName};
 
 /// The directory's control file, if it has one.
 pub(crate) fn read_control(directory: &Path) -> Result<Option<ControlFile>> {
@@ -47,6 +47,26 @@ pub(crate) fn holds_its_segment(path: &Path, name: SegmentName, cluster: Identit
         name.segment(cluster.segment_size).map(|segment| cluster.segment_size.start_of(segment.number));
     read.is_ok()
         && Origin::parse(&header).is_ok_and(|origin| (origin.into(), Some(origin.start)) == (cluster, start))
+}
+
+/// Shows `visit` the sound records of a segment's file, and says whether they reach its end.
+pub(crate) fn read_records(reader: &mut Reader, path: &Path, mut visit: impl FnMut(&Record)) -> Result<bool> {
+    let (mut file, mut pages) = (fs_err::File::open(path)?, Vec::new());
+    loop {
+        pages.clear();
+        (&mut file).take(1 << 20).read_to_end(&mut pages)?;
+        if pages.is_empty() || !pages.len().is_multiple_of(pgreel_wal::PAGE_SIZE) {
+            return Ok(pages.is_empty());
+        }
+        let mut records = reader.feed(&pages);
+        loop {
+            match records.next_record() {
+                Ok(Some(record)) => visit(&record),
+                Ok(None) => break,
+                Err(_) => return Ok(false),
+            }
+        }
+    }
 }
 
 /// The process id of the server that runs in this directory, if one does.

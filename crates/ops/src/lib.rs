@@ -24,6 +24,7 @@ pub mod timeline;
 pub mod verify;
 
 mod conf;
+mod damage;
 mod datadir;
 mod failure;
 mod releases;

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pgreel_base::Error;
 use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_repo::{ClusterName, Repository, SystemId};
@@ -16,6 +16,9 @@ use crate::clusters::{Registered, Registry, Standing, Unreadable, choose_cluster
 use pgreel_history::ClusterHistory;
 use pgreel_history::{BackupProblem, DamagedSegment, Gap, Reach, Rival, TimelineStatus};
 use pgreel_repo::notes::{self, Drill, LAST, Pin, Verification};
+
+/// A backup from a server whose clock was this far ahead has no known age. An age of 0 would silence the alert.
+const FAR_AHEAD: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -164,7 +167,9 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
             && last_drill.as_ref().is_none_or(|drill| drill.success)
             && history.verification.as_ref().is_none_or(|last| last.success),
         last_backup_time,
-        last_backup_age_seconds: last_backup_time.map(age),
+        last_backup_age_seconds: last_backup_time
+            .filter(|time| time.duration_since(now) < FAR_AHEAD)
+            .map(age),
         oldest_check_time,
         oldest_check_age_seconds: oldest_check_time.map(age),
         last_wal_time,

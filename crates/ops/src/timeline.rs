@@ -24,10 +24,21 @@ pub fn set_abandoned(cluster: &Cluster, timeline: Timeline, abandoned: bool) -> 
         is_marked || history.inventory.timelines().contains(&timeline) || history.wal(timeline).is_some(),
         refused!("the archive has no timeline {timeline}").with_hint("`pgreel status` lists the timelines.")
     );
+    history.revived.remove(&timeline);
     if abandoned {
         history.inventory.abandoned.insert(timeline);
         ensure_restorable_without(&history, timeline)?;
-        cluster.put_note(&timeline.to_string(), &Abandonment { time: cluster.repository().now() })?;
+        // With that, the operator has chosen anew.
+        for other in std::mem::take(&mut history.revived).into_keys() {
+            cluster.delete_note::<Abandonment>(&other.to_string())?;
+        }
+        // Later work voids the mark, so a host whose clock is behind must not date it before what is there already.
+        let written = history.wal(timeline).map(|wal| wal.last_time()).transpose()?.flatten();
+        let now = cluster.repository().now();
+        cluster.put_note(
+            &timeline.to_string(),
+            &Abandonment { time: written.map_or(now, |time| time.max(now)) },
+        )?;
     } else {
         history.inventory.abandoned.remove(&timeline);
         cluster.delete_note::<Abandonment>(&timeline.to_string())?;

@@ -17,7 +17,7 @@ use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, Manifest, Node};
 
 pub use audit::{Audit, Findings};
-pub use read_back::{ReadBack, note_all_checked, read_back, read_back_draft};
+pub use read_back::{ReadBack, note_all_checked, note_damage, read_back, read_back_draft};
 pub use reader::{PageBytes, PageReader};
 pub use start_files::check_start_files;
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use pgreel_base::{Error, Progress, Result, refused};
+use pgreel_base::{Error, Progress, Result, refused, unless_lost};
 use pgreel_repo::backup::{Entry, ListedPack, Manifest, PackId, Packs};
 use pgreel_repo::notes::{self, BrokenBackup, DamagedPack, LAST, PackChecks};
 use pgreel_repo::{Cluster, Note};
@@ -115,6 +115,28 @@ pub fn read_back_draft(
     record(cluster, &findings, cluster.repository().now());
     used.retain(|id| !findings.damaged_packs.contains(id) && !findings.unread.contains_key(id));
     Ok(used)
+}
+
+/// Reads the suspect packs and every manifest and map, and notes what is damaged and each backup that this breaks.
+pub fn note_damage(cluster: &Cluster, is_suspect: impl Fn(&ListedPack) -> bool) -> Result<()> {
+    let (ids, pages) = (cluster.backup_ids()?, PageReader::new(cluster)?);
+    let suspects: Vec<ListedPack> = cluster.list_packs()?.into_iter().filter(is_suspect).collect();
+    let mut findings =
+        Audit { cluster, packs: &pages.packs, most_unread: 0, progress: &() }.run(&suspects, &ids)?;
+    for id in ids {
+        if !findings.broken.contains_key(&id)
+            && let Some(manifest) = unless_lost(cluster.manifest(&id))?
+        {
+            findings.broken.extend(check_start_files(&pages, &manifest)?.map(|problem| (id, problem)));
+        }
+    }
+    // `expire` may have removed some meanwhile.
+    let listed = cluster.backup_ids()?;
+    findings.broken.retain(|id, _| listed.contains(id));
+    if !findings.broken.is_empty() {
+        record(cluster, &findings, cluster.repository().now());
+    }
+    Ok(())
 }
 
 /// Notes that all which the next backup inherits has just been read, or written.

@@ -110,6 +110,8 @@ differences! {
 
     // Settings and the replication protocol.
 
+    /// The default of `max_locks_per_transaction`.
+    default_locks_per_transaction: u32 = [64, 64, 64, 64, 128];
     /// The setting `db_user_namespace` exists.
     has_user_namespaces: bool = [true, true, false, false, false];
     /// The setting `summarize_wal` exists.

@@ -127,6 +127,8 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
         args.immediate.then_some(Target::Immediate),
     ];
     let has_target = targets.iter().any(Option::is_some);
+    let primary = (args.standby && settings.names_a_server()).then(|| settings.server()).transpose()?;
+    primary.iter().try_for_each(|server| pgreel_ops::clusters::ensure_serves(server, &cluster))?;
     let request = Request {
         goal: Goal {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
@@ -151,10 +153,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             archive: args.archive,
             settings: args.set,
             standby: args.standby,
-            primary: (args.standby && settings.names_a_server())
-                .then(|| settings.server())
-                .transpose()?
-                .map(|server| server.to_primary_conninfo()),
+            primary: primary.map(|server| server.to_primary_conninfo()),
             action: match args.action.unwrap_or(if args.standby { Action::Pause } else { Action::Promote }) {
                 Action::Promote => restore::Action::Promote,
                 Action::Pause => restore::Action::Pause,
@@ -177,8 +176,10 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
 
 fn activate(settings: &Settings, directory: &Path) -> Result<()> {
     let directory = std::path::absolute(directory)?;
-    let report =
-        Activation { reset: restore::activate(&directory)?, directory: directory.display().to_string() };
+    let report = Activation {
+        reset: restore::activate(&settings.cluster_in(&directory)?, &directory)?,
+        directory: directory.display().to_string(),
+    };
     output::report(settings.json(), &report, |report| {
         format!(
             "The copy in {} is no longer inert.\n  as the original had them: {}\n\

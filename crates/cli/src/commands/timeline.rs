@@ -22,7 +22,7 @@ pub fn run(settings: &Settings, &Command::Abandon { timeline, undo }: &Command) 
     let report = set_abandoned(&settings.cluster()?, Timeline(timeline), !undo)?;
     output::report(settings.json(), &report, |Report { timeline, abandoned, live_timelines }| {
         let state = match abandoned {
-            true => "is abandoned. Stop any server that still archives on it",
+            true => "is abandoned. If a server archives another transaction on it, it competes again",
             false => "is not abandoned",
         };
         let live: Vec<String> = live_timelines.iter().map(Timeline::to_string).collect();

@@ -94,3 +94,60 @@ fn a_failover_and_a_recovery_in_place_need_no_flag() {
     );
     assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2,3");
 }
+
+#[test]
+fn a_timeline_that_is_written_after_it_was_abandoned_competes_again() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let primary = repo.archiving(&postgres).start();
+    mark(&primary, 1);
+    repo.backup(&primary, &[]);
+    let copy = repo.recover(&postgres, &["--archive"]);
+    mark(&copy, 100);
+    copy.archive_now();
+
+    // The wrong one is abandoned, and then the right one while its server still runs.
+    for (timeline, server) in [(1, &primary), (2, &copy)] {
+        repo.pgreel.run(["timeline", "abandon", &timeline.to_string()]).success();
+        assert_eq!(status(&repo)["healthy"], true);
+        mark(server, timeline + 1);
+        let newest = repo.backup(server, &[]);
+        let now = status(&repo);
+        assert_eq!(
+            json!([now["healthy"], now["competing_timelines"][0]["abandoned"]]),
+            json!([false, timeline])
+        );
+        repo.pgreel
+            .run(["restore", &repo.fresh_directory()])
+            .code(1)
+            .stderr_has("after it had been abandoned");
+        let expired = repo.pgreel.json(["expire", "--keep", "1"])["expired"].take();
+        assert!(!expired.as_array().unwrap().contains(&json!(newest)), "{expired}");
+    }
+    drop(copy);
+    repo.pgreel.run(["timeline", "abandon", "2"]).success();
+    assert_eq!(status(&repo)["healthy"], true);
+    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2");
+}
+
+#[test]
+fn a_target_that_differs_between_timelines_needs_one_named() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut primary = repo.archiving(&postgres).start();
+    repo.backup(&primary, &[]);
+    let [(_, early), (xid, late), _] = [1, 2, 3].map(|n| (mark(&primary, n), primary.sql("select now()")));
+    primary.stop();
+    let second = repo.recover(&postgres, &["--archive", "--time", &early]);
+    let numbered: Vec<String> = (10..13).map(|n| mark(&second, n)).collect();
+    let after = second.sql("select now()");
+    mark(&second, 13);
+    second.archive_now();
+
+    let reused = numbered.iter().find(|own| own.parse::<u32>().unwrap() >= xid.parse().unwrap()).unwrap();
+    for target in [["--time", &late], ["--xid", reused]] {
+        let restore = [&["restore", "nowhere", "--dry-run"][..], &target].concat();
+        repo.pgreel.run(restore).code(1).stderr_has("--timeline 1 or --timeline 2");
+    }
+    assert_eq!(marks(&repo.recover(&postgres, &["--time", &late, "--timeline", "1"])), "1,2");
+    assert_eq!(marks(&repo.recover(&postgres, &["--time", &early])), "1");
+    assert_eq!(marks(&repo.recover(&postgres, &["--time", &after])), "1,10,11,12");
+}

@@ -98,6 +98,16 @@ fn a_command_acts_on_the_cluster_that_it_reaches_and_never_guesses() {
     a.stop();
     let over_a = ["restore", a.data_dir().to_str().unwrap(), "--delta", "--dry-run"];
     assert_eq!(repo.pgreel.server(&b).json(over_a)["system_id"], id_a);
+    let aside = a.dir().join("aside");
+    fs::rename(a.data_dir(), &aside).unwrap();
+    repo.pgreel
+        .server(&b)
+        .run(over_a)
+        .code(1)
+        .stderr_has(&format!("was the data directory of cluster {id_a}"));
+    fs::rename(aside, a.data_dir()).unwrap();
+    let standby = ["restore", &repo.path("new"), "--standby", "--cluster", "shop"];
+    repo.pgreel.server(&b).run(standby).code(1).stderr_has(&format!("cluster {id_b}, not {id_a}"));
 
     repo.pgreel.run(["cluster", "retire", "shop"]).success();
     assert_eq!((chosen(&repo, &[]), current(&repo)), (json!(id_b), vec![false, true]));

@@ -229,3 +229,35 @@ fn volumes_inner_tablespaces_and_absent_certificates_come_back_to_a_server_that_
     fs::remove_dir_all(&data).unwrap();
     assert_restores(&data, &[]);
 }
+
+#[test]
+fn a_plain_copy_in_the_originals_place_does_not_own_its_links() {
+    let repo = Repo::new();
+    let server = linked_server(&repo);
+    let (original, moved) = (directory(&server), format!("{}.old", directory(&server)));
+    let before = contents(repo.path("outside"));
+    fs::rename(&original, &moved).unwrap();
+    command("cp").args(["-r", &moved, &original]).succeed();
+    repo.pgreel.run(["restore", &original, "--delta", "--immediate"]).code(1).stderr_has("nothing proves");
+    assert!(contents(repo.path("outside")) == before);
+}
+
+#[test]
+fn a_replacement_in_place_does_not_drop_the_commits_of_a_crash() {
+    let repo = Repo::new();
+    let mut server = repo.archiving(&newest()).start();
+    repo.backup(&server, &[]);
+    mark(&server, 1);
+    server.kill();
+    let restore = ["restore", &directory(&server), "--delta", "--archive"];
+    let refusal = repo.pgreel.run([&restore[..], &["--json"]].concat()).code(1).json();
+    let push = refusal["error"]["hint"].as_str().unwrap().split('`').nth(1).unwrap();
+    repo.pgreel.run(push.split(' ').skip(1)).success();
+
+    repo.pgreel.run(restore).success();
+    server.recover();
+    assert_eq!(marks(&server), "1");
+    // A clean stop leaves no commit behind, and so nothing to warn of.
+    server.stop();
+    assert_eq!(repo.pgreel.json(restore)["warnings"], serde_json::json!([]));
+}

@@ -179,7 +179,7 @@ fn a_difference_at_an_early_checkpoint_is_found_and_native_replay_then_stops_bef
     let mut positions = Vec::new();
     for value in [RARE_VALUE, 3, 4] {
         mark(&server, value);
-        positions.push(server.sql("checkpoint; select redo_lsn from pg_control_checkpoint()"));
+        positions.push(server.position("checkpoint; select redo_lsn from pg_control_checkpoint()"));
     }
     mark(&server, 5);
     server.archive_now();

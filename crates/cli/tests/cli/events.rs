@@ -332,3 +332,18 @@ fn the_advice_works_beside_an_original_with_tablespaces() {
         assert_eq!(copy.sql(format!("table {table}")), "1");
     }
 }
+
+#[test]
+fn large_objects_are_listed_and_an_empty_tablespace_is_no_accident() {
+    let repo = Repo::new();
+    let server = repo.archiving(&newest()).start();
+    std::fs::create_dir(repo.path("space")).unwrap();
+    server.sql(format!("create tablespace space location '{}'", repo.path("space")));
+    server.sql("select count(lo_from_bytea(0, 'x')) from generate_series(1, 300)");
+    repo.backup(&server, &[]);
+    server.sql("select count(lo_unlink(oid)) from pg_largeobject_metadata");
+    server.sql("drop tablespace space");
+    server.archive_now();
+    let listed = repo.pgreel.run(["wal", "events"]).success().stdout_has("dropped tablespace space");
+    listed.stdout_has("(deleted 300 rows of pg_catalog.pg_largeobject):");
+}

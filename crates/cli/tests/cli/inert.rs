@@ -129,3 +129,25 @@ fn settings_are_read_in_any_spelling_and_can_be_given() {
     }
     assert!(!fs::exists(repo.path("refused")).unwrap());
 }
+
+#[test]
+fn a_copy_is_not_activated_beside_its_original_or_on_a_timeline_that_is_taken() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut original = repo.archiving(&postgres).start();
+    repo.pgreel.server(&original).run(["setup", "--no-module", "--replace"]).success();
+    original.reload();
+    repo.backup(&original, &[]);
+    let copy = repo.recover(&postgres, &[]);
+    let activate = ["restore", copy.data_dir().to_str().unwrap(), "--activate"];
+    repo.pgreel.run(activate).code(1).stderr_has("The original runs in");
+    repo.pgreel
+        .run(["restore", &repo.fresh_directory(), "--archive", "--dry-run"])
+        .success()
+        .stderr_has("still runs");
+
+    original.stop();
+    let replacement = repo.recover(&postgres, &["--archive"]);
+    mark(&replacement, 1);
+    replacement.archive_now();
+    repo.pgreel.run(activate).code(1).stderr_has("another server has archived timeline 2");
+}

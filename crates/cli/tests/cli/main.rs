@@ -7,6 +7,7 @@ mod backups;
 mod branches;
 mod clusters;
 mod crafted;
+mod damage;
 mod destinations;
 mod drills;
 mod ending;

@@ -9,7 +9,7 @@ use crate::support::{Repo, flip, mark, marks};
 /// Restores from the given backup with all that matters replayed natively.
 fn recover_natively(repo: &Repo, server: &Cluster, backup: &str) -> Cluster {
     server.sql("checkpoint");
-    let checkpoint = server.sql("select redo_lsn from pg_control_checkpoint()");
+    let checkpoint = server.position("select redo_lsn from pg_control_checkpoint()");
     server.archive_now();
     let (mut copy, report) = repo.restore(server.postgres(), &["--backup", backup]);
     assert_eq!((&report["handover_lsn"], &report["warnings"]), (&checkpoint.into(), &serde_json::json!([])));
@@ -182,7 +182,7 @@ fn a_record_of_an_unknown_kind_makes_the_handover_earlier() {
     let server = Cluster::builder(&postgres).segment_size_mb(1).plain_archive().start();
     server.base_backup(repo.path("base").as_ref(), &[]);
     server.sql("checkpoint");
-    let earlier = server.sql("select redo_lsn from pg_control_checkpoint()");
+    let earlier = server.position("select redo_lsn from pg_control_checkpoint()");
     server.archive_now();
     server.sql("select pg_logical_emit_message(false, 'x', ''); checkpoint");
     let path = server.archive_dir().join(server.archive_now());

@@ -155,3 +155,13 @@ fn a_stray_space_after_a_passphrase_is_named() {
         .code(1)
         .stderr_has("white space");
 }
+
+#[test]
+fn a_long_flag_with_one_dash_is_no_short_flag_with_a_value() {
+    let repo = Repo::new();
+    crate::policies::store_miniature(&repo.pgreel);
+    for slip in ["-dry-run", "-dryrun", "-dry_run", "-dry", "-dry-rum", "-delta"] {
+        repo.pgreel.run(["expire", "--keep", "1", slip]).code(2).stderr_has("could mean --");
+    }
+    assert_eq!(repo.pgreel.json(["expire", "--keep", "1", "-dshop"])["expired"].as_array().unwrap().len(), 3);
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::thread;
 use std::time::Duration;
 
-use pgreel_testkit::newest;
+use pgreel_testkit::{Run, command, newest, tools};
 use serde_json::{Value, json};
 
 use crate::crafted::Crafted;
@@ -150,4 +150,30 @@ fn segments_that_arrive_out_of_order_are_no_gap() {
     assert_eq!(gaps, json!([]));
     fs::remove_file(&late).unwrap();
     assert_eq!(status(&repo)["gaps"][0]["first_segment"], wal.names[1]);
+}
+
+#[test]
+fn a_time_that_the_servers_clock_passed_twice_is_refused() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let mut server = repo.archiving(&postgres).start();
+    repo.backup(&server, &[]);
+    let faketime = tools::system_program("faketime", "faketime").unwrap();
+    let library = command(faketime).args(["-f", "+0", "printenv", "LD_PRELOAD"]).succeed();
+    server.set_env("LD_PRELOAD", library.trim());
+    for (value, offset) in [(1, "+365d"), (2, "+0")] {
+        server.set_env("FAKETIME", offset);
+        server.restart();
+        mark(&server, value);
+        if value == 1 {
+            repo.backup(&server, &[]);
+            assert_eq!(repo.pgreel.json(["status"])["clusters"][0]["last_backup_age_seconds"], Value::Null);
+        }
+    }
+    let time = server.sql("select now()");
+    mark(&server, 3);
+    server.archive_now();
+    repo.pgreel
+        .run(["restore", "nowhere", "--dry-run", "--time", &time])
+        .code(1)
+        .stderr_has("clock was set back");
 }

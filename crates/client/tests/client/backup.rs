@@ -37,7 +37,9 @@ fn a_backup_with_a_tablespace_recovers_to_the_same_rows() {
 
         let data = copy.path().join("data");
         let label = fs::read_to_string(data.join("backup_label")).unwrap();
-        assert!(label.starts_with(&format!("START WAL LOCATION: {} ", start.lsn)), "{label}");
+        let labelled =
+            label.strip_prefix("START WAL LOCATION: ").and_then(|rest| rest.split(' ').next()?.parse().ok());
+        assert_eq!(labelled, Some(start.lsn), "{label}");
         assert!(label.contains("LABEL: it's a \\ label\n"), "{label}");
         assert_eq!(data.join("pg_tblspc").join(&oid).is_symlink(), postgres.major() == 15);
 

@@ -99,7 +99,10 @@ fn queries_take_parameters_and_survive_errors() {
     );
 
     for conforming in ["on", "off"] {
-        session.batch(&format!("set standard_conforming_strings = {conforming}")).unwrap();
+        // From 19 on it cannot be turned off.
+        if let Err(error) = session.batch(&format!("set standard_conforming_strings = {conforming}")) {
+            assert_eq!((conforming, error.sqlstate()), ("off", Some("0A000")));
+        }
         let awkward = r"a\'; select '\\";
         assert_eq!(
             session.batch(&format!("select {}", quote_literal(awkward))).unwrap(),

@@ -59,7 +59,8 @@ fn a_stream_carries_the_exact_wal_over_a_timeline_switch() {
         assert_eq!(next.timeline, Timeline(2));
         let history = session.timeline_history(next.timeline).unwrap();
         assert_eq!(history, fs::read(standby.wal_dir().join("00000002.history")).unwrap());
-        assert!(history.starts_with(format!("1\t{}\t", next.lsn).as_bytes()));
+        let fields: Vec<&str> = str::from_utf8(&history).unwrap().split('\t').collect();
+        assert_eq!((fields[0], fields[1].parse().ok()), ("1", Some(next.lsn)));
 
         let mut stream = session.start_replication(Some("s"), next.lsn, start.timeline).unwrap();
         assert_eq!(stream.next(PATIENCE).unwrap(), Event::EndOfTimeline(next));

@@ -1,6 +1,7 @@
 //! Choosing the timeline and the backup, and proving that the target can be reached, before a byte is copied.
 
 mod choice;
+mod doubts;
 mod remarks;
 mod survey;
 mod target;
@@ -53,9 +54,29 @@ pub struct Plan {
 
 impl Plan {
     pub fn make(history: &ClusterHistory, goal: &Goal) -> Result<Plan> {
-        let backups = choice::usable_backups(history, goal)?;
-        let wal = choice::choose_wal(history, &backups, goal)?.clone();
-        let mut plan = choice::choose_backup(history, wal, &backups, goal)?;
+        let mut backups = choice::usable_backups(history, goal)?;
+        let wal = choice::choose_wal(history, &backups, goal)?;
+        let plan = Plan::from_one_of(history, wal, &backups, goal)?;
+        if plan.backup.corrupt_pages == 0 || goal.target == Target::Immediate {
+            return Ok(plan);
+        }
+        // A page that went bad on the server's disk comes out right from an earlier backup and the WAL.
+        backups.retain(|backup| backup.corrupt_pages == 0);
+        match Plan::from_one_of(history, wal, &backups, goal) {
+            Ok(intact) if intact.survey.replayed_to() == plan.survey.replayed_to() => Ok(intact),
+            Err(error) if error.may_pass() => Err(error),
+            _ => Ok(plan),
+        }
+    }
+
+    fn from_one_of(
+        history: &ClusterHistory,
+        wal: &TimelineWal,
+        backups: &[&BackupInfo],
+        goal: &Goal,
+    ) -> Result<Plan> {
+        let mut plan = choice::choose_backup(history, wal.clone(), backups, goal)?;
+        plan.ensure_unambiguous(history, goal)?;
         if plan.survey.stop.is_none() {
             plan.end_without_stop(history, goal)?;
         } else if let Some(before) = plan.survey.before_drop {

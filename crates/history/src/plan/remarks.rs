@@ -24,6 +24,13 @@ impl Plan {
                 tracing::warn!("backup {id} is used though it failed a check: {problem}");
             }
         }
+        if self.backup.corrupt_pages > 0 {
+            tracing::warn!(
+                "backup {} holds pages that the server had corrupt ({}), and so will the result, unless the WAL replaces them",
+                self.backup.id,
+                self.backup.corrupt_pages
+            );
+        }
         if let Some(obstacle) = &self.survey.obstacle {
             tracing::warn!("{obstacle}, so recovery from the archive ends early. {}", self.last_point());
         }

@@ -26,6 +26,17 @@ pub(super) fn backup(job: &Job, directory: &Path) -> Result<BackupInfo> {
     let manifest = ServerManifest::read(directory, control.system_id())?;
     if let Some(manifest) = &manifest {
         manifest.check_names(&tree.files, |path| contents.leaves_out(path, false))?;
+    } else {
+        for folder in ["base/", "pg_xact/", "pg_multixact/offsets/"] {
+            ensure!(
+                !directory.join(folder).exists()
+                    || tree.files.iter().any(|(path, _)| path.starts_with(folder.as_bytes())),
+                refused!("{} is not whole: it has no file in {folder}", directory.display())
+            );
+        }
+        tracing::warn!(
+            "there is no backup_manifest, so a file that this copy lacks cannot be noticed. `pgreel drill` tests it"
+        );
     }
     tree.drop_unlogged();
 

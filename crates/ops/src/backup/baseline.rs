@@ -34,7 +34,10 @@ pub(super) struct Known {
 impl Baseline {
     pub(super) fn load(cluster: &Cluster, full: bool, progress: &dyn Progress) -> Result<Baseline> {
         let parent = match Backups::read(cluster)?.readable.pop().filter(|_| !full) {
-            Some(info) => unless_lost(cluster.manifest(&info.id))?,
+            Some(info) => match unless_lost(cluster.manifest(&info.id))? {
+                None => pgreel_snapshot::note_damage(cluster, |_| false).map(|()| None)?,
+                readable => readable,
+            },
             None => None,
         };
         let mut unusable = BTreeSet::new();

@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use pgreel_base::{aligned, lock};
 use pgreel_datadir::{Layout, RelationPath, page};
 use pgreel_repo::backup::{BackupId, Entry, Node, PAGE_SIZE, PackWriter, Page, PageHash};
-use pgreel_wal::Lsn;
+use pgreel_wal::{Fork, Lsn};
 
 use super::Contents;
 use super::archiving::Watch;
@@ -239,11 +239,18 @@ impl Shared<'_> {
 
     /// Takes note of a relation's page that the server would not accept.
     fn check_page(&self, file: &OpenFile, number: usize, content: &[u8], hash: &PageHash) {
-        let (Some(relation), Ok(content)) = (file.relation, content.try_into()) else { return };
+        let Some(relation) = file.relation else { return };
         let block = relation.first_block().wrapping_add(number as u32);
-        let is_sound = match self.has_checksums {
-            true => page::verify(content, block),
-            false => page::verify_header(content) && !file.known.was_corrupt(number, block, hash),
+        let mut filled;
+        let (content, is_sound) = match content.try_into() {
+            Ok(whole) if self.has_checksums => (whole, page::verify(whole, block)),
+            Ok(whole) => (whole, page::verify_header(whole) && !file.known.was_corrupt(number, block, hash)),
+            // The file ends inside a page. A server that is extending it writes zeros, or logs the page.
+            Err(_) => {
+                filled = [0; PAGE_SIZE];
+                filled[..content.len()].copy_from_slice(content);
+                (&filled, relation.fork != Fork::Main || filled == [0; PAGE_SIZE])
+            }
         };
         if !is_sound {
             let suspects = &mut lock(&self.taken).suspects;

@@ -53,7 +53,7 @@ impl<'a> Job<'a> {
         if let Some(wanted) = options.cluster {
             ensure!(
                 identity.system_id == wanted,
-                refused!("this is cluster {}, not {wanted}", identity.system_id)
+                crate::clusters::contradiction("this", identity.system_id, wanted)
             );
         }
         let cluster = repository.admit(identity)?;
@@ -158,7 +158,9 @@ fn corrupt_blocks(wal: &BackupWal, mut suspects: Vec<Suspect>) -> Result<Vec<Cor
         left.into_iter().map(|((.., block), path)| CorruptBlock { path, block }).collect();
     corrupt.sort_unstable();
     for CorruptBlock { path, block } in corrupt.iter().take(MOST_LOGGED) {
-        tracing::warn!("block {block} of {path} has a wrong checksum or header; it is stored as it is");
+        tracing::warn!(
+            "block {block} of {path} has a wrong checksum, header or length; it is stored as it is"
+        );
     }
     Ok(corrupt)
 }

@@ -9,6 +9,7 @@ use pgreel_repo::{Cluster, Repository, SystemId};
 
 use super::probe::probe;
 use super::{Registry, contradiction, owner_of};
+use crate::datadir::resolve;
 
 #[derive(Default)]
 pub struct Clues<'a> {
@@ -56,11 +57,13 @@ pub fn choose(repository: &Repository, clues: &Clues) -> Result<Cluster> {
     if let [only] = ids[..]
         && let Some(cluster) = repository.cluster(only)?
     {
+        silence.inspect(|why| tracing::warn!("{why}, so the repository's only cluster is taken"));
         return Ok(cluster);
     }
     if let Some(Server::Usual(server)) = clues.server.as_ref().filter(|_| ids.len() > 1) {
         match probe(server) {
             Ok(actual) if ids.contains(&actual) => {
+                ensure_not_anothers_place(repository, clues.directory, actual)?;
                 return announced(open(repository, actual)?, "the server's");
             }
             Ok(actual) => {
@@ -91,6 +94,36 @@ pub fn choose(repository: &Repository, clues: &Clues) -> Result<Cluster> {
     Err(error
         .with_hint("give --cluster, or -h and -p of a running server. `pgreel cluster retire` is for one that is gone.")
         .into())
+}
+
+/// An operator who has emptied a data directory wants its own cluster back, whichever other runs on the host.
+fn ensure_not_anothers_place(
+    repository: &Repository,
+    directory: Option<&Path>,
+    chosen: SystemId,
+) -> Result<()> {
+    let Some(directory) = directory.map(resolve) else { return Ok(()) };
+    let (registry, mut former) = (Registry::read(repository)?, Vec::new());
+    for id in registry.live() {
+        let known = repository.profile(id)?.data_directory;
+        former.extend(known.filter(|path| resolve(path.as_ref()) == directory).map(|_| id));
+    }
+    let Some(owner) = former.first().filter(|_| !former.contains(&chosen)) else { return Ok(()) };
+    let message = format!(
+        "{} was the data directory of cluster {owner}, but the server in reach is cluster {chosen}",
+        directory.display()
+    );
+    Err(registry.listed_in(Error::new(ErrorKind::Ambiguous, message)).with_hint("give --cluster.").into())
+}
+
+/// Fails if the server answers, and is of another cluster.
+pub fn ensure_serves(server: &ConnInfo, cluster: &Cluster) -> Result<()> {
+    match (probe(server), cluster.identity().system_id) {
+        (Ok(actual), wanted) if actual != wanted => {
+            Err(contradiction(&format!("the server ({server})"), actual, wanted).into())
+        }
+        _ => Ok(()),
+    }
 }
 
 fn open(repository: &Repository, id: SystemId) -> Result<Cluster> {

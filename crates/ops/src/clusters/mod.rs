@@ -3,6 +3,7 @@
 //! The [`Registry`] lists them. [`choose`] picks one from [`Clues`], and never guesses between two.
 
 mod choose;
+pub(crate) mod copy;
 mod probe;
 mod registry;
 mod wal_end;
@@ -13,7 +14,7 @@ use anyhow::Result;
 use pgreel_base::{Error, ErrorKind, refused};
 use pgreel_repo::{Cluster, ClusterName, ClusterRef, Profile, Repository, SystemId};
 
-pub use choose::{Clues, Server, choose, choose_cluster};
+pub use choose::{Clues, Server, choose, choose_cluster, ensure_serves};
 pub use registry::{Registered, Registry, Standing, Unreadable};
 pub(crate) use wal_end::WalEnd;
 

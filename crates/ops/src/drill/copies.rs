@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use pgreel_base::{Error, ErrorKind, Progress};
-use pgreel_history::{ClusterHistory, Goal, Plan, Target};
+use pgreel_history::{AtGap, ClusterHistory, Goal, Plan, Target};
 use pgreel_repo::backup::BackupInfo;
 use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Timeline};
@@ -29,6 +29,15 @@ pub(super) struct Restored {
     pub base: Snapshot,
 }
 
+/// A pinned or monthly backup keeps only its own WAL, and is drilled as far as that goes.
+pub(super) fn at_gap(history: &ClusterHistory, backup: Option<&BackupInfo>) -> AtGap {
+    if backup.is_some_and(|backup| history.has_expired_wal_after(backup)) {
+        AtGap::Stop
+    } else {
+        AtGap::Refuse
+    }
+}
+
 impl Copies {
     /// A plan that replays everything before `end`, or else all that is archived.
     pub(super) fn plan(&self, backup: &BackupInfo, timeline: Timeline, end: Option<Lsn>) -> Result<Plan> {
@@ -37,6 +46,7 @@ impl Copies {
             timeline: Some(timeline),
             target: end.map_or(Target::Latest, Target::Lsn),
             exclusive: end.is_some(),
+            at_gap: at_gap(&self.history, Some(backup).filter(|_| end.is_none())),
             ..Goal::default()
         };
         Ok(Plan::make(&self.history, &goal)?)

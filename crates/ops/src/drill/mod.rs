@@ -84,6 +84,7 @@ pub fn drill(
     let copies = Copies { history, programs, place: scratch.place.clone(), resources, progress };
     let request = request.clone();
     let result = unless_cancelled(cancelled, move || run(copies, &plan, &request));
+    let result = crate::damage::noting(cluster, result);
 
     let (success, seconds, compared) = match &result {
         Ok(report) => (true, report.recovery_seconds, report.comparison.is_some()),
@@ -98,7 +99,9 @@ pub fn drill(
 
 fn make_plan(cluster: &Cluster, request: &Request) -> Result<(ClusterHistory, Plan)> {
     let history = ClusterHistory::take(cluster)?;
-    let goal = Goal { backup: request.backup.clone(), timeline: request.timeline, ..Goal::default() };
+    let at_gap =
+        copies::at_gap(&history, request.backup.as_ref().and_then(|id| history.inventory.backup(id)));
+    let goal = Goal { backup: request.backup.clone(), timeline: request.timeline, at_gap, ..Goal::default() };
     let plan = Plan::make(&history, &goal)?;
     plan.warn(&history)?;
     crate::releases::warn_if_unproven(&plan.backup);

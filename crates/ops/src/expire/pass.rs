@@ -8,7 +8,6 @@ use pgreel_history::{BackupProblem, ClusterHistory};
 use pgreel_repo::backup::BackupId;
 use pgreel_repo::notes::{self, BrokenBackup, Confirmation, DamagedPack, Pin, Refutation};
 use pgreel_repo::{Holder, ObjectEntry, ObjectKind, WalHold};
-use pgreel_wal::Segment;
 
 use super::choice::{Choice, Reason};
 use super::claims::Claims;
@@ -50,7 +49,11 @@ pub(super) fn run(
     let present = situation.present;
     let mut claims = Claims::read(cluster, &running, present, reclaim)?;
     (situation.pinned, situation.held) = (claims.pinned.clone(), claims.backups.clone());
+    let known_broken = situation.broken.len();
     let (choice, mut live) = choose(&mut situation, scope, &report.expired)?;
+    if situation.broken.len() > known_broken && !report.dry_run {
+        pgreel_snapshot::note_damage(cluster, |pack| cluster.check_pack_head(pack).is_err())?;
+    }
     report.window_start = report.policy.and_then(|policy| policy.window_start(present));
     report.held_wal = std::mem::take(&mut claims.directories);
     report.kept = describe(&history, &choice)?;
@@ -198,11 +201,8 @@ fn describe(history: &ClusterHistory, choice: &Choice) -> Result<Vec<Kept>> {
         let pin =
             if reason == Reason::Pinned { notes::readable::<Pin>(cluster, info.id.as_str())? } else { None };
         // An earlier, tighter policy may have removed what this one would keep.
-        let next = Segment {
-            timeline: info.end_timeline,
-            number: cluster.segment_size().number_of(info.end_lsn) + 1,
-        };
-        let is_cut_off = history.inventory.horizon.has_passed(next) && !history.inventory.has(next);
+        let is_cut_off =
+            history.has_expired_wal_after(info) && !history.inventory.has(history.segment_after(info));
         kept.push(Kept {
             id: info.id.clone(),
             reason,

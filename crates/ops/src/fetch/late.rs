@@ -3,7 +3,6 @@
 //! Recovery takes it too, by the same rules: the timeline that a restore would choose now, as far as its streamed tail,
 //! and never into another cluster's tablespace.
 
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -12,9 +11,9 @@ use pgreel_history::ClusterHistory;
 use pgreel_repo::Cluster;
 use pgreel_repo::wal::Unfinished;
 use pgreel_wal::typed::tablespace::{self, Tablespace};
-use pgreel_wal::{Lsn, Reader, Record, SegmentName, Timeline};
+use pgreel_wal::{Lsn, Reader, SegmentName, Timeline};
 
-use crate::datadir::{self, path_of, resolve};
+use crate::datadir::{self, path_of, read_records, resolve};
 
 /// The timeline that recovery must follow, which was planned along `planned`.
 pub(super) fn latest_timeline(cluster: &Cluster, planned: Timeline) -> Result<Timeline, Error> {
@@ -68,26 +67,6 @@ fn end_of_records(path: &Path) -> Result<Lsn> {
     let mut end = Lsn(0);
     read_records(&mut Reader::new(), path, |record| end = record.end())?;
     Ok(end)
-}
-
-/// Shows `visit` the sound records of a segment's file, and says whether they reach its end.
-fn read_records(reader: &mut Reader, path: &Path, mut visit: impl FnMut(&Record)) -> Result<bool> {
-    let (mut file, mut pages) = (fs_err::File::open(path)?, Vec::new());
-    loop {
-        pages.clear();
-        (&mut file).take(1 << 20).read_to_end(&mut pages)?;
-        if pages.is_empty() || !pages.len().is_multiple_of(pgreel_wal::PAGE_SIZE) {
-            return Ok(pages.is_empty());
-        }
-        let mut records = reader.feed(&pages);
-        loop {
-            match records.next_record() {
-                Ok(Some(record)) => visit(&record),
-                Ok(None) => break,
-                Err(_) => return Ok(false),
-            }
-        }
-    }
 }
 
 /// PostgreSQL creates a tablespace at the path in the WAL, and writes there whatever it finds. On the original's host

@@ -92,6 +92,7 @@ pub fn store(cluster: Cluster, file: &impl Source, repair: bool) -> Result<Unack
             )
         }
         Stored::Different if !(repair && damage.is_none() && is_marked(&cluster, segment)?) => {
+            segment.iter().try_for_each(|&segment| note_misfit(&cluster, segment))?;
             return Err(conflict(&cluster, file, segment, damage.is_some()));
         }
         Stored::Unreadable(_) | Stored::Different => {
@@ -125,6 +126,16 @@ fn is_marked(cluster: &Cluster, segment: Option<Segment>) -> Result<bool> {
 fn unmark(cluster: &Cluster, mark: &str, segment: Option<Segment>) -> Result<()> {
     if mark_about(cluster, mark, segment)? {
         cluster.delete_note::<Damage>(mark)?;
+    }
+    Ok(())
+}
+
+/// Another server's segment can have come before those that precede it, when its edge could not be checked yet.
+fn note_misfit(cluster: &Cluster, segment: Segment) -> Result<()> {
+    if let Some(summary) = cluster.summary(segment)?
+        && let Some(damage) = pgreel_history::Walker::new(cluster).check(segment, &summary)?
+    {
+        cluster.put_note(&cluster.name_of(segment).to_string(), &damage)?;
     }
     Ok(())
 }

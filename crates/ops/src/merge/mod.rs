@@ -37,6 +37,15 @@ pub fn merge(
     memory: u64,
     progress: &dyn Progress,
 ) -> Result<Report> {
+    crate::damage::noting(cluster, roll_forward(cluster, timeline, memory, progress))
+}
+
+fn roll_forward(
+    cluster: &Cluster,
+    timeline: Option<Timeline>,
+    memory: u64,
+    progress: &dyn Progress,
+) -> Result<Report> {
     let begun = Instant::now();
     let lease = cluster.lease(Work::Merge)?;
     let history = ClusterHistory::take(cluster)?;

@@ -1,6 +1,7 @@
 //! `restore`: plans from summaries, lays a backup down, replays WAL natively up to the last checkpoint before the
 //! target, and leaves a directory in which PostgreSQL does the rest.
 
+mod activate;
 mod destination;
 mod files;
 mod handover;
@@ -22,8 +23,10 @@ use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
-pub use settings::{activate, forget_recovery};
+pub use activate::activate;
+pub use settings::forget_recovery;
 
+use crate::clusters::copy::Original;
 use crate::datadir::{self, path_of};
 use destination::Destination;
 use files::Files;
@@ -150,6 +153,11 @@ struct Job<'a> {
 }
 
 pub fn restore(cluster: &Cluster, request: &Request, progress: &dyn Progress) -> Result<Report> {
+    let result = plan_and_run(cluster, request, progress);
+    if request.dry_run { result } else { crate::damage::noting(cluster, result) }
+}
+
+fn plan_and_run(cluster: &Cluster, request: &Request, progress: &dyn Progress) -> Result<Report> {
     // A repository that can only be read can still be restored from.
     let take_lease =
         || cluster.lease(Work::Restore).inspect_err(|error| tracing::debug!("no lease: {error}")).ok();
@@ -161,6 +169,14 @@ pub fn restore(cluster: &Cluster, request: &Request, progress: &dyn Progress) ->
         (plan, last_start) = (pausing, Some(start));
     }
     plan.warn(&history)?;
+    if request.role.archive
+        && let Some(place) =
+            Original::find(cluster, &request.placement.directory)?.and_then(|it| it.running())
+    {
+        tracing::warn!(
+            "the original still runs {place}. Stop it before you start this copy, which replaces it"
+        );
+    }
     let backup = Snapshot::open(cluster, &plan.backup.id)?;
     let end = end_of(&history, &plan, &request.goal);
 

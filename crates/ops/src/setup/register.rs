@@ -30,7 +30,7 @@ pub(super) fn register(
     let system_id = identity.system_id;
     let known = repository.profile(system_id)?;
     if let Some(cluster) = unless_lost(repository.cluster(system_id))?.flatten() {
-        ensure_not_a_copy(session, &cluster.matching(identity)?, known.data_directory.as_deref())?;
+        ensure_not_a_copy(session, &cluster.matching(identity)?)?;
     }
 
     let registry = Registry::read(repository)?;

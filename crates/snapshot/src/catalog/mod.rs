@@ -19,3 +19,9 @@ pub use row::{Catalog, RelationKind, Row};
 
 /// Lower OIDs and file numbers are the system's own.
 pub const FIRST_USER_OID: u32 = 16384;
+
+/// Whether the relation with this oid or file number holds users' data. Of the catalogs, `pg_largeobject` does.
+pub fn holds_user_data(number: u32) -> bool {
+    const LARGE_OBJECTS: u32 = 2613;
+    number >= FIRST_USER_OID || number == LARGE_OBJECTS
+}

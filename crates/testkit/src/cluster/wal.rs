@@ -25,7 +25,15 @@ impl Cluster {
     /// The position up to which WAL has been inserted.
     #[track_caller]
     pub fn lsn(&self) -> String {
-        self.sql("select pg_current_wal_insert_lsn()")
+        self.position("select pg_current_wal_insert_lsn()")
+    }
+
+    /// The position that a script gives, written as pgreel does. From 19 on, the server pads the second half with zeros.
+    #[track_caller]
+    pub fn position(&self, script: &str) -> String {
+        let text = self.sql(script);
+        let (high, low) = text.split_once('/').expect("a position");
+        format!("{high}/{:X}", u32::from_str_radix(low, 16).expect("a position"))
     }
 
     #[track_caller]

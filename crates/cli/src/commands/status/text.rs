@@ -183,11 +183,8 @@ fn problems(cluster: &ClusterStatus) -> Vec<String> {
 
 fn rival_line(rival: &Rival) -> String {
     format!(
-        "timelines {} and {} compete: {0} was written at {}, after {1} began at {}. `pgreel timeline abandon N` marks the stray",
-        rival.timeline,
-        rival.newer_timeline,
-        moment(rival.last_write_time),
-        moment(rival.newer_start_time)
+        "timelines {} and {} compete. {rival} Stop the stray server, and run `pgreel timeline abandon N`",
+        rival.timeline, rival.newer_timeline
     )
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use pgreel_history::instant;
-use pgreel_snapshot::catalog::{Catalog, Catalogs, Edit, FIRST_USER_OID, Name, Row};
+use pgreel_snapshot::catalog::{Catalog, Catalogs, Edit, Name, Row, holds_user_data};
 use pgreel_wal::typed::xact::Outcome;
 use pgreel_wal::{Lsn, Major, RelFile};
 
@@ -138,7 +138,7 @@ impl Commit<'_> {
     /// A TOAST table's rows are parts of values, and a rewritten catalog's are no user's. An unknown file may be a table.
     fn user_table(&self, rel: RelFile, row: Option<&Row>) -> Option<Name> {
         let Some(row) = row else { return Some(self.selection.name_of_file(rel.database, rel.number)) };
-        let is_users = row.relation_kind(self.major).is_table() && row.oid() >= FIRST_USER_OID;
+        let is_users = row.relation_kind(self.major).is_table() && holds_user_data(row.oid());
         is_users.then(|| self.catalogs.namer(rel.database)(row))
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use pgreel_base::{Progress, Result};
 use pgreel_history::{OwnedRecord, instant};
-use pgreel_snapshot::catalog::{Catalogs, FIRST_USER_OID};
+use pgreel_snapshot::catalog::{Catalogs, holds_user_data};
 use pgreel_wal::typed::database::{self, Database};
 use pgreel_wal::typed::storage::{self, Storage};
 use pgreel_wal::typed::tablespace::{self, Tablespace};
@@ -58,7 +58,7 @@ pub(super) fn find(
         } else if let Some(action) = RowAction::of_kind(record.rmgr(), record.kind())
             && (action != RowAction::Insert || rows == Rows::All)
             && let Some(rel) = block.map(|block| block.rel)
-            && rel.number >= FIRST_USER_OID
+            && holds_user_data(rel.number)
             && selection.has_file(rel.database, rel.number)
         {
             gathered.counts.entry((record.xid(), rel)).or_default().count(action, record);

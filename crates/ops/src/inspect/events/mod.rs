@@ -135,7 +135,10 @@ impl Findings {
                 let harm = match event.kind {
                     EventKind::RestorePoint { .. } | EventKind::Promotion { .. } => continue,
                     EventKind::RowsInserted { inserted, .. } => Harm::Inserts(inserted),
-                    EventKind::TableAltered { .. } | EventKind::TableRewritten { .. } => Harm::Definition,
+                    // Only an empty tablespace can be dropped.
+                    EventKind::TableAltered { .. }
+                    | EventKind::TableRewritten { .. }
+                    | EventKind::TablespaceDropped { .. } => Harm::Definition,
                     EventKind::RowsChanged { deleted, updated, .. } => {
                         rows += deleted + updated;
                         if rows < MANY_ROWS { Harm::Rows(rows) } else { Harm::Loss }

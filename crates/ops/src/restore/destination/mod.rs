@@ -82,7 +82,14 @@ impl Destination {
 
         let provenance = Provenance::of(&root);
         let places = Places::choose(job, &root, is_occupied, &provenance, &mut locks)?;
-        let old_wal = OldWal::inspect(places.wal_folder(&root), cluster, &job.history.inventory)?;
+        let old_wal = OldWal::inspect(places.wal_folder(&root), job.plan, &job.history.inventory)?;
+        if job.request.role.archive
+            && !job.request.role.standby
+            && !job.has_target()
+            && !super::settings::is_inert(&root)?
+        {
+            old_wal.ensure_no_commit_is_lost(job.plan)?;
+        }
         let duplicates = places::duplicates(job.backup);
         Ok(Destination {
             root,

@@ -1,12 +1,12 @@
 //! Emptying `pg_wal`, which may hold another timeline's future, without losing the only copy of recent commits.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use pgreel_base::if_there;
-use pgreel_history::Inventory;
-use pgreel_repo::Cluster;
-use pgreel_wal::FileName;
+use anyhow::{Result, bail};
+use pgreel_base::{if_there, refused};
+use pgreel_history::{Inventory, Plan};
+use pgreel_wal::typed::xact;
+use pgreel_wal::{FileName, Lsn, Reader, Segment, Timeline};
 
 use super::clearing::check_removal;
 use crate::datadir;
@@ -19,16 +19,15 @@ const SCRATCH: [&str; 7] =
 pub(super) struct OldWal {
     /// Files that the archive may lack, and the names under which they are set aside.
     precious: Vec<(PathBuf, FileName)>,
+    /// The last commit in those files that the plan does not reach, unless there is surely none.
+    last_commit: Option<(Timeline, Lsn)>,
     aside: PathBuf,
     doomed: Vec<PathBuf>,
 }
 
 impl OldWal {
-    pub(super) fn inspect(
-        folder: Option<PathBuf>,
-        cluster: &Cluster,
-        inventory: &Inventory,
-    ) -> Result<OldWal> {
+    pub(super) fn inspect(folder: Option<PathBuf>, plan: &Plan, inventory: &Inventory) -> Result<OldWal> {
+        let cluster = &plan.wal.cluster;
         let Some(folder) = folder else { return Ok(OldWal::default()) };
         let is_marked =
             |name: &FileName, mark: &str| folder.join(format!("archive_status/{name}.{mark}")).exists();
@@ -60,6 +59,7 @@ impl OldWal {
             }
         }
 
+        files.sort();
         let last = files.iter().filter(|file| matches!(file, FileName::Segment(_))).max();
         let kept_as = |file: &FileName| match *file {
             // The segment that was being written must not be pushed under the name of a finished one.
@@ -74,11 +74,29 @@ impl OldWal {
             other => other,
         };
         Ok(OldWal {
+            last_commit: last_commit(&folder, &files, plan),
             precious: files.iter().map(|file| (folder.join(file.to_string()), kept_as(file))).collect(),
             aside: folder
                 .join(format!("set-aside-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ"))),
             doomed,
         })
+    }
+
+    /// A server that replaces the original, with all that is archived, would begin a timeline without these commits.
+    pub(super) fn ensure_no_commit_is_lost(&self, plan: &Plan) -> Result<()> {
+        let (timeline, reached) = (plan.wal.timeline(), plan.survey.reached);
+        if let Some((_, lsn)) = self.last_commit.filter(|&(on, _)| on == timeline) {
+            let paths = self.precious.iter().map(|(path, _)| crate::shell_text(&path.to_string_lossy()));
+            bail!(
+                refused!("the directory has commits that are not archived, and this restore would lose them")
+                    .with_detail(format!("The archive ends at {reached}, and pg_wal goes on to {lsn}."))
+                    .with_hint(format!(
+                        "run `pgreel wal push {}`, and restore again. To give them up, add --lsn {reached} --exclusive.",
+                        paths.collect::<Vec<_>>().join(" ")
+                    ))
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn change(&self) -> Option<String> {
@@ -96,6 +114,8 @@ impl OldWal {
             self.precious
                 .iter()
                 .try_for_each(|(path, name)| fs_err::rename(path, self.aside.join(name.to_string())))?;
+        }
+        if self.last_commit.is_some() {
             tracing::warn!(
                 "WAL that may not be archived was moved to {}. If its commits are wanted, give it to `pgreel wal push`, and run this restore again before starting the server",
                 self.aside.display()
@@ -103,4 +123,34 @@ impl OldWal {
         }
         self.doomed.iter().try_for_each(|path| super::remove(path))
     }
+}
+
+/// `files` are in order.
+fn last_commit(folder: &Path, files: &[FileName], plan: &Plan) -> Option<(Timeline, Lsn)> {
+    let cluster = &plan.wal.cluster;
+    let is_in_result = |timeline, lsn| {
+        lsn < plan.survey.reached && plan.wal.history.span(timeline).is_some_and(|span| lsn < span.end)
+    };
+    let (mut reader, mut next, mut last) = (Reader::new(), None, None);
+    for file in files {
+        let (FileName::Segment(name) | FileName::Partial(name)) = *file else { continue };
+        let Ok(segment) = cluster.segment(name) else { continue };
+        if next != Some(segment) {
+            reader = Reader::new();
+        }
+        let read = datadir::read_records(&mut reader, &folder.join(file.to_string()), |record| {
+            if let Ok(Some(outcome)) = xact::parse(record, cluster.identity().major)
+                && outcome.committed
+                && !is_in_result(segment.timeline, record.lsn())
+            {
+                last = Some((segment.timeline, record.lsn()));
+            }
+        });
+        // What cannot be read may hold one.
+        if read.is_err() {
+            last = Some((segment.timeline, cluster.segment_size().start_of(segment.number)));
+        }
+        next = read.unwrap_or(false).then_some(Segment { number: segment.number + 1, ..segment });
+    }
+    last
 }

@@ -47,7 +47,7 @@ impl Provenance {
         match in_lock_file.or(given).map(path_of) {
             Some(named) if named.is_absolute() => {
                 let is_here = resolve(&named) == root;
-                provenance.ran_here = is_here && was_written_in_place(&root.join(OPTIONS));
+                provenance.ran_here = is_here && (saw_a_server_run(root) || saw_two_starts(root));
                 provenance.was_copied = !is_here && named.join("PG_VERSION").exists();
                 provenance.original = provenance.was_copied.then_some(named);
             }
@@ -94,6 +94,15 @@ fn saw_a_server_run(root: &Path) -> bool {
         std::io::Result::Ok(control.created()? < started && started < control.modified()?)
     };
     was_written_in_place(&control) && was_written_in_place(&options) && is_in_order().unwrap_or(false)
+}
+
+/// Whether a start rewrote the command line of an earlier one. That holds too if the last start failed.
+fn saw_two_starts(root: &Path) -> bool {
+    let options = root.join(OPTIONS);
+    let age = fs::metadata(&options)
+        .ok()
+        .and_then(|file| file.modified().ok()?.duration_since(file.created().ok()?).ok());
+    was_written_in_place(&options) && age.is_some_and(|age| age.as_secs() > 0)
 }
 
 /// A copy has another inode, and a snapshot is mounted at another path.

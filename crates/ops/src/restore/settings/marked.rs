@@ -5,8 +5,8 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use pgreel_base::{if_there, refused};
+use anyhow::Result;
+use pgreel_base::if_there;
 
 use super::inherited::TARGETS;
 use crate::conf;
@@ -106,16 +106,15 @@ pub fn forget_recovery(root: &Path) -> Result<Option<String>> {
     Ok(conf::value_in(&content, HOLD).and_then(|name| String::from_utf8(name).ok()))
 }
 
-/// Makes an inert copy the real thing, from its next start on. Gives the names of the settings that are as before.
-pub fn activate(root: &Path) -> Result<Vec<String>> {
+pub(in crate::restore) fn is_inert(root: &Path) -> Result<bool> {
+    let content = if_there(fs_err::read(root.join(conf::AUTO)))?.unwrap_or_default();
+    Ok(without(&content, Group::Inert).0 != content)
+}
+
+/// Removes the settings that keep a copy inert, and gives their names.
+pub(in crate::restore) fn end_inertness(root: &Path) -> Result<Vec<String>> {
     let path = root.join(conf::AUTO);
-    let content = if_there(fs_err::read(&path))?.unwrap_or_default();
-    let (rest, names) = without(&content, Group::Inert);
-    ensure!(
-        rest != content,
-        refused!("{} is not an inert copy", root.display())
-            .with_detail("Only a directory that `restore` made without --archive is, until it is activated.")
-    );
+    let (rest, names) = without(&fs_err::read(&path)?, Group::Inert);
     replace_file(&path, &rest)?;
     Ok(names)
 }

@@ -16,7 +16,8 @@ use anyhow::{Result, ensure};
 use pgreel_base::refused;
 use pgreel_repo::backup::Node;
 
-pub use marked::{activate, forget_recovery};
+pub use marked::forget_recovery;
+pub(super) use marked::{end_inertness, is_inert};
 
 use super::destination::{Destination, ensure_replaceable};
 use super::{Action, Job, Purpose};
@@ -28,8 +29,6 @@ use configuration::Configuration;
 use marked::Group;
 use view::View;
 
-/// The defaults of the five limits, in the order of the control file's.
-const DEFAULT_LIMITS: [u32; 5] = [100, 8, 10, 0, 64];
 /// For a backup whose own lived outside the data directory, as on Debian. They let only this host's users in.
 const STAND_INS: [(&str, &str, &str); 3] = [
     ("config_file", conf::MAIN, "listen_addresses = ''\n"),
@@ -260,9 +259,11 @@ impl Draft<'_> {
 
     /// A standby that takes queries refuses WAL from a server with higher limits than its own.
     fn raise_limits(&mut self) -> Result<()> {
+        // In the order of the control file's.
+        let defaults = [100, 8, 10, 0, self.job.backup.control.major().default_locks_per_transaction()];
         for (index, (name, in_backup)) in self.job.backup.control.limits().into_iter().enumerate() {
             let needed = in_backup.max(self.job.plan.survey.limits[index]);
-            if needed <= conf::integer(self.value(name)).unwrap_or(DEFAULT_LIMITS[index]) {
+            if needed <= conf::integer(self.value(name)).unwrap_or(defaults[index]) {
                 continue;
             }
             // Prepared transactions need their room with or without queries, and outlast recovery.
