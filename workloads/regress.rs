@@ -18,6 +18,8 @@ fn load(run: &mut Recording) {
     fs::write(&schedule, original.replace("\nignore:", "\n#")).expect("write the schedule");
     let mut pg_regress = crate::command(run.postgres().pg_regress());
     pg_regress.envs(run.client_env()).arg("--max-connections=4");
+    // A later major can plan a query of this suite so that it runs for very long, as 19 does in `join_hash`.
+    pg_regress.env("PGOPTIONS", "-c statement_timeout=20s");
     for (option, path) in [
         ("--bindir", run.postgres().bindir()),
         ("--host", run.dir()),
