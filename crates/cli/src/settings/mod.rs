@@ -1,6 +1,6 @@
 //! Settings: a flag, then a `PGREEL_*` variable, then the TOML file, then the default.
 //!
-//! [`flags`], [`variables`] and [`file`] read the three sources, and [`mistakes`] says what a bad one stops. The other
+//! [`flags`], [`variables`] and [`mod@file`] read the three sources, and [`mistakes`] says what a bad one stops. The other
 //! modules each answer one question from them.
 
 mod cluster;

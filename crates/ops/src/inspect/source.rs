@@ -46,7 +46,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// The newest timeline unless one is given. Whether another competes is in the [`extent`](Self::extent).
+    /// The newest timeline unless one is given. Whether another competes is in the `extent`.
     pub fn archive(cluster: &Cluster, timeline: Option<Timeline>) -> Result<Source> {
         let history = Box::new(ClusterHistory::take(cluster)?);
         let wal = history.choose_timeline(timeline.or(history.newest_timeline()))?.clone();
