@@ -21,7 +21,8 @@ pub fn plan(history: &ClusterHistory, timeline: Timeline, target: Target) -> Res
 
 impl World {
     pub fn check_all(&mut self) -> Result<()> {
-        let (history, status) = (ClusterHistory::take(&self.cluster)?, self.check_verify()?);
+        // `verify` first, since it takes back the marks of what has been mended.
+        let (status, history) = (self.check_verify()?, ClusterHistory::take(&self.cluster)?);
         for timeline in &status.timelines {
             self.steps.push(format!("timeline {} has the windows {:?}", timeline.timeline, timeline.windows));
             self.check_windows(&history, timeline)?;
