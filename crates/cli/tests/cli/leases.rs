@@ -80,7 +80,9 @@ fn a_reader_keeps_its_backup_its_wal_and_its_packs_as_they_are() {
 
     drop(lease);
     let report = repo.pgreel.json(["expire", "--keep", "1"]);
-    assert!(report["expired"] == json!([ids[1]]) && report["rewritten_packs"] != 0, "{report}");
+    // Which pages share a pack depends on how the backups' threads ran.
+    let packs_shrank = report["rewritten_packs"] != 0 || report["removed_packs"] != 0;
+    assert!(report["expired"] == json!([ids[1]]) && packs_shrank, "{report}");
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn the_first_late_commit_ends_recovery_even_if_earlier_ones_follow() {
     mark(&server, 5);
     let path = server.archive_dir().join(server.archive_now());
 
-    // One commit is made to bear a time an hour on, as if the server's clock had jumped and been set back.
+    // One commit is made to bear a time half a minute on, as if the server's clock had been stepped back a little.
     let (segment, mut reader) = (std::fs::read(&path).unwrap(), pgreel_wal::Reader::new());
     let origin = pgreel_wal::Origin::parse(&segment).unwrap();
     let (mut records, mut framer) = (reader.feed(&segment), None);
@@ -89,7 +89,7 @@ fn the_first_late_commit_ends_recovery_even_if_earlier_ones_follow() {
             xact::parse(&record, origin.major).unwrap().filter(|outcome| outcome.xid.0 == late)
         {
             let time = bytes.len() - record.main_data().len();
-            bytes[time..][..8].copy_from_slice(&(outcome.time.0 + 3_600_000_000).to_le_bytes());
+            bytes[time..][..8].copy_from_slice(&(outcome.time.0 + 30_000_000).to_le_bytes());
         }
         let mut identity = Identity::new(origin.major, origin.system_id);
         identity.segment_size = origin.segment_size;
