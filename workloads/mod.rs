@@ -10,21 +10,23 @@ mod pgbench;
 mod redo;
 mod regress;
 mod shop;
+mod tenants;
 
 pub use dropdb::DROPDB;
 pub use narrow::NARROW;
 pub use pages::{LOGICAL, PAGES};
-pub use pgbench::PGBENCH;
-pub use redo::{CONCURRENT, DATABASES, REDO, SEGMENTS, TRANSACTIONS};
+pub use pgbench::{LARGE, PGBENCH};
+pub use redo::{CONCURRENT, DATABASES, REDO, SEALS, SEGMENTS, TRANSACTIONS};
 pub use regress::REGRESS;
 pub use shop::SHOP;
+pub use tenants::TENANTS;
 
 use crate::Workload;
 
 pub const BULK: Workload = Workload::script("bulk", &[include_str!("bulk.sql")]);
 
-pub const ALL: &[Workload] = &[BULK, DROPDB, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP];
+pub const ALL: &[Workload] = &[BULK, DROPDB, LARGE, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP, TENANTS];
 
 pub fn named(name: &str) -> Option<&'static Workload> {
-    ALL.iter().chain(REDO).chain([&SEGMENTS]).find(|workload| workload.name == name)
+    ALL.iter().chain(REDO).chain([&SEALS, &SEGMENTS]).find(|workload| workload.name == name)
 }

@@ -13,5 +13,7 @@ pub use transactions::TRANSACTIONS;
 use super::{LOGICAL, PAGES};
 use crate::Workload;
 
+pub const SEALS: Workload = Workload::script("seals", &[include_str!("seals.sql")]);
+
 /// With the oracle's own wraparound, these write every kind of record that is replayed natively, in a few seconds each.
 pub const REDO: &[Workload] = &[CONCURRENT, DATABASES, LOGICAL, PAGES, TRANSACTIONS];

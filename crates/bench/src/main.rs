@@ -16,6 +16,7 @@ mod pglz;
 mod receive;
 mod restore;
 mod run_oracle;
+mod run_seals;
 mod sample;
 mod scale;
 mod soak;
@@ -43,6 +44,8 @@ enum Benchmark {
     Corpus(corpus::Args),
     /// Replay workloads natively and with PostgreSQL, and compare
     Oracle(run_oracle::Args),
+    /// Seal restores at seeded positions, and compare each with a promotion by PostgreSQL
+    Seals(run_seals::Args),
     /// Crash, fail over, back up, merge and expire under load, then restore moments along the way
     Soak(soak::Args),
     /// `wal stats` beside pg_waldump, and `wal events` over a long archive
@@ -66,6 +69,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Crashes(args) => crashes::run(&args),
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
+        Benchmark::Seals(args) => run_seals::run(&args),
         Benchmark::Soak(args) => soak::run(&args),
         Benchmark::Inspect(args) => inspect::run(&args),
         Benchmark::Faults(args) => faults::run(&args),

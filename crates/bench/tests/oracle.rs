@@ -39,7 +39,7 @@ fn space_that_was_freed_in_the_wal_is_used_again() {
     let archive = Archive::open(&corpus.base_dir(), &corpus.wal_dir()).unwrap();
     let checkpoint = archive.checkpoints().unwrap().pop().unwrap();
     let mut cluster = corpus.recovering_copy();
-    archive.replay(cluster.data_dir(), &archive.options(checkpoint, 2, 16 << 20)).unwrap();
+    archive.replay(cluster.data_dir(), checkpoint, 2, 16 << 20).unwrap();
     cluster.recover();
     cluster.sql("insert into thinned select g, repeat('y', 4000) from generate_series(1, 84) g");
     assert_eq!(cluster.sql("select pg_relation_size('thinned') / 8192"), "4200");

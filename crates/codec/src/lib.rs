@@ -26,10 +26,12 @@ mod input;
 mod lz;
 mod model;
 mod pages;
+mod records;
 mod table;
 mod wal;
 
 use input::{Input, ensure};
+pub use records::Edges;
 use table::Store;
 
 /// The longest input that [`Coder::encode`] takes.
@@ -134,5 +136,24 @@ impl Coder {
             _ => return self.store.zstd.decompress(input, out),
         }
         ensure(rest.0.is_empty(), "bytes follow its end")
+    }
+
+    /// Gives `visit` the start, the end and the bytes of each whole record in a frame of WAL that had `len` bytes,
+    /// without laying them out over pages. A frame that is not stored as records gives `None`.
+    ///
+    /// The records have no CRC, and most images that pglz compressed come expanded. The end of a switch is that of
+    /// its own bytes.
+    pub fn decode_records(
+        &mut self,
+        codec: Codec,
+        input: &[u8],
+        len: usize,
+        visit: impl FnMut(pgreel_wal::Lsn, pgreel_wal::Lsn, &[u8]),
+    ) -> Result<Option<Edges>, DecodeError> {
+        let (Codec::Wal, [MODELLED, rest @ ..]) = (codec, input) else { return Ok(None) };
+        ensure(len <= MAX_INPUT, "it is too long")?;
+        let mut rest = Input(rest);
+        let edges = self.wal.decode_records(&mut self.store, &mut rest, len, visit)?;
+        ensure(rest.0.is_empty(), "bytes follow its end").map(|()| Some(edges))
     }
 }

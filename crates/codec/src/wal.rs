@@ -15,18 +15,20 @@ use crate::{DecodeError, Store};
 
 const TEXT_LEVEL: i32 = 3;
 /// A run never reaches a multiple of this, so the only long header is at the start of the frame.
-const LARGEST_SEGMENT: u64 = 1 << 30;
+pub(crate) const LARGEST_SEGMENT: u64 = 1 << 30;
 /// The magic, flags and timeline of a page, which are kept rather than worked out.
-const LABEL: usize = std::mem::offset_of!(PageHeader, address);
+pub(crate) const LABEL: usize = std::mem::offset_of!(PageHeader, address);
 const FLAGS: usize = std::mem::offset_of!(PageHeader, flags);
 const PREV: usize = std::mem::offset_of!(RecordHeader, prev);
 
+pub(crate) const MISFIT: DecodeError = DecodeError("a record does not fit");
+
 /// The tables of the last batch.
-const EDGES: usize = 0;
-const LABELS: usize = 1;
+pub(crate) const EDGES: usize = 0;
+pub(crate) const LABELS: usize = 1;
 
 /// Where the pages start that begin inside a run.
-fn pages_within(start: usize, end: usize) -> impl Iterator<Item = usize> {
+pub(crate) fn pages_within(start: usize, end: usize) -> impl Iterator<Item = usize> {
     (start.next_multiple_of(PAGE_SIZE)..end).step_by(PAGE_SIZE)
 }
 
@@ -107,8 +109,8 @@ impl<'a> Walker<'a> {
 
 #[derive(Default)]
 pub(crate) struct WalCoder {
-    model: RecordModel,
-    record: Vec<u8>,
+    pub model: RecordModel,
+    pub record: Vec<u8>,
 }
 
 impl WalCoder {
@@ -154,7 +156,7 @@ impl WalCoder {
     }
 
     pub fn decode(&mut self, store: &mut Store, input: &mut Input, frame: &mut [u8]) -> Result<()> {
-        const MISFIT: DecodeError = DecodeError("a record does not fit");
+        self.model.images.allow_expanding(0);
         let mut allowance = Allowance::for_frame(frame.len());
         let (address, prev) = (u64::from_le_bytes(input.array()?), u64::from_le_bytes(input.array()?));
         let start = input.number(frame.len())?;

@@ -10,6 +10,7 @@ use crate::{Layout, PAGE_SIZE, SEGMENT_PAGES};
 const FILE_SIZE: usize = 8192;
 const SLRU_SEGMENT_PAGES: u32 = 32;
 const NONCE_LEN: usize = 32;
+const FIRST_UNLOGGED_LSN: u64 = 1000;
 
 /// What comes before the checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -306,6 +307,8 @@ impl ControlFile {
         self.set_checkpoint(ClusterState::ShutDown, checkpoint, Lsn(checkpoint.redo.get()));
         self.fields.min_recovery_point.set(0);
         self.fields.min_recovery_timeline.set(0);
+        // Unlogged relations begin anew, and so do the positions that they make up.
+        self.fields.unlogged_lsn.set(FIRST_UNLOGGED_LSN);
     }
 
     fn set_checkpoint(&mut self, state: ClusterState, checkpoint: &FullCheckpoint, lsn: Lsn) {

@@ -30,6 +30,7 @@ mod failure;
 mod releases;
 mod replay;
 mod scratch;
+mod seal;
 mod session;
 mod text;
 mod wal_settings;

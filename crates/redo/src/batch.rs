@@ -4,14 +4,16 @@
 //! changes to pages. That differs from the order of the records, and gives the same result because a drop or a
 //! truncation takes out of the batch whatever it makes moot. What remains for a file is always younger.
 
-use std::hash::BuildHasher;
+use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pgreel_datadir::Layout;
 use pgreel_wal::{Fork, RelFile};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
-use crate::arena::{Arena, RecordId};
+use crate::arena::RecordId;
+use crate::sort::{Group, RunKey, Sorted};
 
 /// Changes are grouped, shared out, read and written in runs of this many pages, which fit a core's cache.
 pub(crate) const RUN_PAGES: u32 = 64;
@@ -85,15 +87,23 @@ impl ForkWork {
 
 #[derive(Default)]
 pub(crate) struct PageRunWork {
-    pub changes: Vec<Change>,
+    pub parts: Vec<Part>,
+    /// How many changes they have at most.
+    pub size: usize,
     /// The length that its changes since the last truncation give the fork.
     grown: u32,
 }
 
-/// A relation, a fork, a run, and whether a heap record is changing it.
-type PageRunKey = (RelFile, Fork, u32, bool);
-
-const RECENT_RUNS: usize = 256;
+/// Some of the changes to a run.
+pub(crate) enum Part {
+    /// Those of a group in one of [`Batch::pieces`], as far as they are to pages below `pages`.
+    Sorted {
+        piece: u32,
+        changes: Range<u32>,
+        pages: u8,
+    },
+    Single(Change),
+}
 
 #[derive(Default)]
 pub(crate) struct RelationWork {
@@ -115,15 +125,13 @@ pub(crate) type DatabaseId = (u32, u32);
 
 pub(crate) struct Batch {
     layout: Layout,
-    pub records: Arena,
+    pub pieces: Vec<Arc<Sorted>>,
     /// `None` stands for a step that was cancelled.
     pub steps: Vec<Option<Step>>,
     pub databases: FxHashMap<DatabaseId, DatabaseWork>,
     /// Those that no fork refers to were cancelled.
     pub runs: Vec<PageRunWork>,
-    /// Spares most changes the three lookups that lead to their run. Whatever cancels work must empty it.
-    recent: Box<[Option<(PageRunKey, usize)>; RECENT_RUNS]>,
-    /// An upper estimate of the memory held outside `records`.
+    /// An upper estimate of the memory that it holds.
     bookkeeping: usize,
     pub flags: BatchFlags,
 }
@@ -139,15 +147,13 @@ pub(crate) struct BatchFlags {
 }
 
 impl Batch {
-    pub fn new(layout: Layout, mut records: Arena) -> Self {
-        records.clear();
+    pub fn new(layout: Layout) -> Self {
         Self {
             layout,
-            records,
+            pieces: Vec::new(),
             steps: Vec::new(),
             databases: FxHashMap::default(),
             runs: Vec::new(),
-            recent: Box::new([None; RECENT_RUNS]),
             bookkeeping: 0,
             flags: BatchFlags::default(),
         }
@@ -159,7 +165,7 @@ impl Batch {
 
     #[inline]
     pub fn memory(&self) -> usize {
-        self.records.len() + self.bookkeeping
+        self.bookkeeping
     }
 
     fn relation(&mut self, rel: RelFile) -> &mut RelationWork {
@@ -174,40 +180,32 @@ impl Batch {
         self.relation(rel).forks[fork as usize].create = true;
     }
 
-    /// `heap` says that the change comes from a heap record.
-    #[inline(always)]
-    pub fn change(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action, heap: bool) {
-        let key = (rel, fork, block / RUN_PAGES, heap);
-        let slot = FxBuildHasher.hash_one((rel.number, key.2, fork as u8)) as usize % RECENT_RUNS;
-        let index = match self.recent[slot] {
-            Some((recent, index)) if recent == key => index,
-            _ => {
-                let index = self.run(key, true);
-                self.recent[slot] = Some((key, index));
-                index
-            }
-        };
-        let run = &mut self.runs[index];
-        if !matches!(action, Action::Redo { needs: Needs::Page, .. }) {
-            run.grown = run.grown.max(block.saturating_add(1));
+    /// Takes in the changes of one of a piece's groups.
+    pub fn change(&mut self, piece: &Arc<Sorted>, group: &Group) {
+        if self.pieces.last().is_none_or(|last| !Arc::ptr_eq(last, piece)) {
+            self.pieces.push(piece.clone());
+            self.bookkeeping += piece.memory();
         }
-        self.push(index, block, action);
+        let index = self.run(group.key, group.heap, true);
+        self.runs[index].grown = self.runs[index].grown.max(group.grown);
+        let (piece, changes) = (self.pieces.len() as u32 - 1, group.changes.clone());
+        self.push(index, changes.len(), Part::Sorted { piece, changes, pages: RUN_PAGES as u8 });
     }
 
     /// Changes the last page of a map that was just truncated, without creating or lengthening the map.
     pub fn clear_tail(&mut self, rel: RelFile, fork: Fork, block: u32, action: Action) {
-        let index = self.run((rel, fork, block / RUN_PAGES, false), false);
-        self.push(index, block, action);
+        let index = self.run((rel, fork, block / RUN_PAGES), false, false);
+        self.push(index, 1, Part::Single(Change { page: (block % RUN_PAGES) as u8, action }));
     }
 
-    #[inline(always)]
-    fn push(&mut self, run: usize, block: u32, action: Action) {
-        self.runs[run].changes.push(Change { page: (block % RUN_PAGES) as u8, action });
+    fn push(&mut self, run: usize, size: usize, part: Part) {
+        self.runs[run].parts.push(part);
+        self.runs[run].size += size;
         // A growing vector is half empty at worst.
-        self.bookkeeping += 2 * size_of::<Change>();
+        self.bookkeeping += 2 * size_of::<Part>();
     }
 
-    fn run(&mut self, (rel, fork, number, heap): PageRunKey, create: bool) -> usize {
+    fn run(&mut self, (rel, fork, number): RunKey, heap: bool, create: bool) -> usize {
         let unused = self.runs.len();
         let work = &mut self.relation(rel).forks[fork as usize];
         work.create |= create;
@@ -222,7 +220,6 @@ impl Batch {
     }
 
     pub fn truncate(&mut self, rel: RelFile, fork: Fork, blocks: u32) {
-        self.recent.fill(None);
         let mut runs = std::mem::take(&mut self.runs);
         let work = &mut self.relation(rel).forks[fork as usize];
         work.keep = Some(work.keep.map_or(blocks, |keep| keep.min(blocks)));
@@ -231,15 +228,21 @@ impl Batch {
             let run = &mut runs[index];
             run.grown = 0;
             if number == blocks / RUN_PAGES {
-                run.changes.retain(|change| u32::from(change.page) < blocks % RUN_PAGES);
+                let kept = (blocks % RUN_PAGES) as u8;
+                run.parts.retain_mut(|part| match part {
+                    Part::Sorted { pages, .. } => {
+                        *pages = kept.min(*pages);
+                        kept > 0
+                    }
+                    Part::Single(change) => change.page < kept,
+                });
             }
-            number <= blocks / RUN_PAGES && !run.changes.is_empty()
+            number <= blocks / RUN_PAGES && !run.parts.is_empty()
         });
         self.runs = runs;
     }
 
     pub fn drop_relation(&mut self, rel: RelFile) {
-        self.recent.fill(None);
         *self.relation(rel) = RelationWork { remove: true, ..RelationWork::default() };
     }
 
@@ -288,7 +291,6 @@ impl Batch {
     }
 
     fn cancel(&mut self, id: DatabaseId) {
-        self.recent.fill(None);
         for index in self.databases.remove(&id).into_iter().flat_map(|database| database.steps) {
             self.steps[index] = None;
         }

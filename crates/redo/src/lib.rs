@@ -1,43 +1,51 @@
 //! Replays PostgreSQL's write-ahead log onto a base backup, in parallel and without a server.
 //!
-//! [`replay`] applies every record from the backup's start up to a checkpoint's redo pointer, and leaves the
-//! [`Storage`] as a standby would after a restartpoint there. The caller makes that durable, writes the files of
-//! the [`Handover`], and lets PostgreSQL replay the rest. [`compare`] checks the outcome against PostgreSQL's own.
+//! [`replay`] lends a [`Replay`], which applies records from the backup's start to a [`Storage`]. It ends in one of two
+//! ways. [`Replay::seal`] stops at any record, and leaves a cluster that needs no recovery. [`Replay::hand_over`] stops
+//! at a checkpoint's redo pointer, and lets PostgreSQL replay the rest. [`compare`] checks either against PostgreSQL.
 //!
-//! One thread scans the WAL. It keeps transaction state itself (`state`), and files each change to a page in a
-//! `batch`, where a later truncation or drop cancels it. When memory is full, workers `execute` the batch while the
-//! scanner fills the next: each takes a run of pages, reads those that no image replaces, applies their changes
-//! (`page`) and writes them once.
+//! The threads that decode WAL also `sort` its changes by page, in `frames`. One thread, the `scanner`, takes those in
+//! order. It keeps transaction `state` itself, and files each group of changes in a `batch`, where a later truncation
+//! or drop cancels it. When memory is full, workers `execute` the batch while the scanner fills the next: each takes a
+//! run of pages, reads those that no image replaces, applies their changes ([`page`]) and writes them once.
 
 mod arena;
 mod batch;
 mod compare;
 mod error;
 mod execute;
+mod frames;
 mod free_space;
 mod kinds;
-mod page;
+pub mod page;
 mod pipeline;
+mod replay;
 mod scanner;
+mod sort;
 mod state;
 mod statistics;
 mod storage;
+mod unlogged;
 
-use std::io;
+use std::fmt;
+use std::sync::Arc;
 
 use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
-use pgreel_wal::Lsn;
+use pgreel_wal::RelFile;
 
 pub use compare::{
     Comparison, Difference, FLAGGED_BY_EARLIER_MERGE, Mismatch, Promotion, compare, compare_control_files,
-    compare_promoted,
+    compare_promoted, compare_seal,
 };
 pub use error::RedoError;
+pub use frames::{Frame, FrameRecords, Sorter};
 pub use kinds::supports;
+pub use replay::{Handover, Replay, Sealed};
+pub use state::database_of_prepared;
 pub use statistics::{KindCounts, Statistics};
-pub use storage::{Directory, File, Storage};
+pub use storage::{Directory, File, Storage, Writeback};
 
-/// What to replay, and with which resources.
+/// What to replay onto, and with which resources.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The base backup's control file.
@@ -46,54 +54,48 @@ pub struct Options {
     pub label: BackupLabel,
     /// The base backup's tablespace map. It is only carried over into [`Handover::tablespaces`].
     pub tablespaces: Vec<Tablespace>,
-    /// The redo pointer of the checkpoint to hand over at. Records that start before it are replayed. It must not lie
-    /// before the end of the backup.
-    pub redo: Lsn,
-    /// Where that checkpoint's record starts. It must lie before the record at which recovery is to stop: PostgreSQL
-    /// does not notice a target that is already behind it.
-    pub checkpoint: Lsn,
-    /// How many threads replay pages. With one, everything happens on the calling thread.
+    /// Without one, all relations are replayed.
+    pub filter: Option<Filter>,
+    /// How many threads replay pages. With one, that happens on the calling thread.
     pub jobs: usize,
-    /// Bytes for pending records and page buffers. Less means that busy pages are read and written more often. It is
-    /// exceeded only below about 1 MB, or by a single record that is larger.
+    /// Bytes for pending records and page buffers. Less means that busy pages are read and written more often. A
+    /// batch holds at least one frame, however little this is.
     pub memory: usize,
 }
 
-/// What the caller writes once the storage is durable, the control file last.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Handover {
-    pub control: ControlFile,
-    /// Replaces the backup's label. It makes the result a base backup that is consistent at the end of the
-    /// checkpoint's record.
-    pub label: BackupLabel,
-    /// The tablespaces that exist now. Those created in the WAL have the primary's locations.
-    pub tablespaces: Vec<Tablespace>,
-    pub statistics: Statistics,
+/// Says which relations to replay. The files of the others are left as they are, unless their directory goes.
+#[derive(Clone)]
+pub struct Filter(Arc<dyn Fn(RelFile) -> bool + Send + Sync>);
+
+impl Filter {
+    pub fn new(wants: impl Fn(RelFile) -> bool + Send + Sync + 'static) -> Self {
+        Self(Arc::new(wants))
+    }
+
+    #[inline]
+    pub fn wants(&self, rel: RelFile) -> bool {
+        self.0(rel)
+    }
 }
 
-/// Rolls a base backup forward to a checkpoint.
-///
-/// `wal` yields whole WAL pages without gaps, from the beginning of the segment that holds the backup's start, each
-/// segment from the right timeline. It is read once, up to the end of the checkpoint's record.
+impl fmt::Debug for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Filter")
+    }
+}
+
+/// Rolls a base backup forward, as `drive` says.
 ///
 /// Keep `global/pg_control` out of the storage until this has succeeded and all is synced, so that a directory
 /// which is partly replayed cannot start. It, `backup_label` and `tablespace_map` are not touched here.
-pub fn replay(
-    storage: &impl Storage,
-    wal: impl IntoIterator<Item = io::Result<impl AsRef<[u8]>>>,
+pub fn replay<T, E: From<RedoError>>(
+    storage: &dyn Storage,
     options: &Options,
-) -> Result<Handover, RedoError> {
+    drive: impl FnOnce(Replay<'_>) -> Result<T, E>,
+) -> Result<T, E> {
     std::thread::scope(|scope| {
         let pipeline = pipeline::Pipeline::start(scope, storage, options);
-        let mut scanner = scanner::Scanner::new(storage, pipeline, options)?;
-        let mut reader = pgreel_wal::Reader::new();
-        for chunk in wal {
-            if let Some(reached) = scanner.scan(&mut reader, chunk.map_err(RedoError::Fetch)?.as_ref())? {
-                return scanner.finish(&reached);
-            }
-        }
-        Err(RedoError::Plan(format!("the WAL ends before the checkpoint at {}", options.checkpoint)))
+        drive(Replay::new(storage, options, scanner::Scanner::new(storage, pipeline, options)?))
     })
 }
 

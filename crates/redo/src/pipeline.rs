@@ -3,7 +3,6 @@
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{Scope, ScopedJoinHandle};
 
-use crate::arena::Arena;
 use crate::batch::Batch;
 use crate::execute::{Executor, WORKER_MEMORY};
 use crate::{Options, RedoError, Statistics, Storage};
@@ -21,7 +20,7 @@ enum Mode<'scope> {
     /// One batch is executed while the next is filled. There is never a third.
     Background {
         batches: SyncSender<Batch>,
-        spent: Receiver<Result<Arena, RedoError>>,
+        spent: Receiver<Result<(), RedoError>>,
         busy: bool,
         thread: ScopedJoinHandle<'scope, Statistics>,
     },
@@ -32,7 +31,7 @@ impl<'scope> Pipeline<'scope> {
         let workers = options.jobs.min(options.memory / 2 / WORKER_MEMORY).max(1);
         let batches_at_once = if options.jobs > 1 { 2 } else { 1 };
         let budget = options.memory.saturating_sub(workers * WORKER_MEMORY) / batches_at_once;
-        let budget = budget.clamp(SMALLEST_BATCH, Arena::MAX_CAPACITY);
+        let budget = budget.max(SMALLEST_BATCH);
 
         let mut executor = Executor::new(storage, &options.control, workers);
         if options.jobs <= 1 {
@@ -49,15 +48,15 @@ impl<'scope> Pipeline<'scope> {
         Self { budget, mode: Mode::Background { batches, spent, busy: false, thread } }
     }
 
-    /// Has `batch` executed after all earlier ones. Returns an arena that is free again, if there is one yet.
-    pub fn submit(&mut self, batch: Batch) -> Result<Option<Arena>, RedoError> {
-        let free = self.wait()?;
+    /// Has `batch` executed after all earlier ones.
+    pub fn submit(&mut self, batch: Batch) -> Result<(), RedoError> {
+        self.wait()?;
         match &mut self.mode {
-            Mode::Inline(executor) => executor.run(batch).map(Some),
+            Mode::Inline(executor) => executor.run(batch),
             Mode::Background { batches, busy, .. } => {
                 batches.send(batch).expect("the executor has panicked");
                 *busy = true;
-                Ok(free)
+                Ok(())
             }
         }
     }
@@ -73,13 +72,14 @@ impl<'scope> Pipeline<'scope> {
         })
     }
 
-    fn wait(&mut self) -> Result<Option<Arena>, RedoError> {
+    /// Returns when all batches are executed.
+    pub fn wait(&mut self) -> Result<(), RedoError> {
         match &mut self.mode {
             Mode::Background { spent, busy: busy @ true, .. } => {
                 *busy = false;
-                spent.recv().expect("the executor has panicked").map(Some)
+                spent.recv().expect("the executor has panicked")
             }
-            _ => Ok(None),
+            _ => Ok(()),
         }
     }
 }

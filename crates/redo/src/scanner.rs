@@ -1,49 +1,40 @@
-//! Reads the WAL in order, and decides what each record means.
+//! Takes in sorted pieces of WAL in order, and decides what the records mean that are not about pages.
 
 use std::ffi::OsStr;
 use std::mem;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
+use pgreel_datadir::{ControlFile, Tablespace};
 use pgreel_wal::typed::database::{self, Database};
-use pgreel_wal::typed::xlog::{self, FullCheckpoint, Parameters, Xlog};
+use pgreel_wal::typed::xlog::{self, Parameters, Xlog};
 use pgreel_wal::typed::{storage, tablespace, xact};
-use pgreel_wal::{Fork, Lsn, Major, Origin, Reader, Record, RelFile, Rmgr, Timeline};
+use pgreel_wal::{Fork, Lsn, Major, Record, RelFile, Rmgr};
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
-use crate::arena::Arena;
-use crate::batch::{Action, Batch, BatchFlags, Needs};
+use crate::batch::{Action, Batch, BatchFlags};
 use crate::error::{decoded, wrong_length};
-use crate::page::{self, Effect, visibility};
+use crate::page::visibility;
 use crate::pipeline::Pipeline;
+use crate::sort::Sorted;
 use crate::state::State;
-use crate::{Handover, Options, RedoError, Statistics, Storage, free_space, supports};
-
-/// The checkpoint to hand over at, and the end of its record.
-pub(crate) struct Reached(FullCheckpoint, Lsn);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    BeforeStart,
-    Replaying,
-    /// Between the redo pointer and the checkpoint's record, which PostgreSQL will replay.
-    AfterRedo,
-}
+use crate::{Options, RedoError, Statistics, Storage, free_space};
 
 pub(crate) struct Scanner<'a> {
     options: &'a Options,
     major: Major,
-    stage: Stage,
-    control: ControlFile,
-    tablespaces: Vec<Tablespace>,
-    state: State<'a>,
+    pub control: ControlFile,
+    pub tablespaces: Vec<Tablespace>,
+    /// The source and the result of each copy of a database's files.
+    pub copies: Vec<(u32, u32)>,
+    pub state: State<'a>,
     batch: Batch,
-    pipeline: Pipeline<'a>,
+    pub pipeline: Pipeline<'a>,
     /// Where the backup is consistent, once that is known.
-    backup_end: Option<Lsn>,
-    statistics: Statistics,
+    pub backup_end: Option<Lsn>,
+    pub statistics: Statistics,
 }
 
 impl<'a> Scanner<'a> {
@@ -52,13 +43,7 @@ impl<'a> Scanner<'a> {
         pipeline: Pipeline<'a>,
         options: &'a Options,
     ) -> Result<Self, RedoError> {
-        let Options { control, label, redo, checkpoint, .. } = options;
-        if !(label.start <= *redo && redo <= checkpoint) {
-            return Err(RedoError::Plan(format!(
-                "the backup's start {}, the redo pointer {redo} and the checkpoint {checkpoint} are out of order",
-                label.start
-            )));
-        }
+        let Options { control, label, .. } = options;
         let backup_end = label.from_standby.then(|| control.min_recovery_point());
         if backup_end == Some(Lsn(0)) {
             return Err(RedoError::Plan(
@@ -68,180 +53,49 @@ impl<'a> Scanner<'a> {
         Ok(Self {
             options,
             major: control.major(),
-            stage: Stage::BeforeStart,
             control: control.clone(),
             tablespaces: options.tablespaces.clone(),
-            state: State::load(storage, control)?,
-            batch: Batch::new(control.layout(), Arena::new(pipeline.budget).map_err(RedoError::Memory)?),
+            copies: Vec::new(),
+            state: State::load(storage, control, label.timeline)?,
+            batch: Batch::new(control.layout()),
             pipeline,
             backup_end,
             statistics: Statistics::default(),
         })
     }
 
-    /// Takes in the next pages of WAL.
-    pub fn scan(&mut self, reader: &mut Reader, pages: &[u8]) -> Result<Option<Reached>, RedoError> {
-        if reader.origin().is_none()
-            && let Ok(origin) = Origin::parse(pages)
-            && (origin.system_id, origin.major) != (self.control.system_id(), self.major)
-        {
-            return Err(RedoError::Plan("the WAL belongs to another cluster than the backup".to_owned()));
+    /// Takes in the next piece.
+    pub fn take(&mut self, piece: Sorted) -> Result<(), RedoError> {
+        let Some((first, _)) = piece.first else { return Ok(()) };
+        if !self.batch.is_empty() && self.batch.memory() + piece.memory() > self.pipeline.budget {
+            self.submit(first, false)?;
         }
-        let mut records = reader.feed(pages);
-        while let Some(record) = records.next_record().map_err(RedoError::Wal)? {
-            if self.stage == Stage::Replaying && record.lsn() < self.options.redo {
-                self.redo(&record)?;
-            } else if let Some(reached) = self.pass_boundary(&record)? {
-                return Ok(Some(reached));
-            }
+        self.statistics.records += &piece.counts;
+        self.statistics.changes += piece.changes.len() as u64;
+        let piece = Arc::new(piece);
+        for stage in &piece.stages {
+            self.state.counters.saw_xid(stage.newest_xid);
+            piece.groups[stage.groups.clone()].iter().for_each(|group| self.batch.change(&piece, group));
+            piece.others[stage.others.clone()]
+                .iter()
+                .try_for_each(|&id| self.redo(&piece.records.get(id)))?;
         }
-        Ok(None)
+        Ok(())
     }
 
-    pub fn finish(mut self, Reached(checkpoint, end): &Reached) -> Result<Handover, RedoError> {
-        let Options { label, redo, checkpoint: lsn, .. } = self.options;
-        self.state.finish(checkpoint)?;
-        self.statistics += &self.pipeline.finish()?;
-        self.statistics.wal_bytes = redo.0 - label.start.0;
-        self.control.set_restartpoint(checkpoint, *lsn, *end);
-        // With "primary" the server would wait for an end-of-backup record that never comes.
-        let timeline = Timeline(checkpoint.timeline.get());
-        let label = BackupLabel { start: *redo, checkpoint: *lsn, timeline, from_standby: true };
-        Ok(Handover {
-            control: self.control,
-            label,
-            tablespaces: self.tablespaces,
-            statistics: self.statistics,
-        })
-    }
-
-    /// Handles the first record to replay, and those that are not replayed.
-    fn pass_boundary(&mut self, record: &Record) -> Result<Option<Reached>, RedoError> {
-        let Options { label: BackupLabel { start, .. }, redo, checkpoint: wanted, .. } = *self.options;
-        let lsn = record.lsn();
-        if self.stage == Stage::BeforeStart {
-            if lsn < start {
-                return Ok(None);
-            }
-            if lsn > start {
-                return Err(RedoError::Plan(format!("the WAL has no record at the backup's start, {start}")));
-            }
-            self.stage = Stage::Replaying;
-            if lsn < redo {
-                return self.redo(record).map(|()| None);
-            }
-        }
-        if self.stage == Stage::Replaying {
-            if self.backup_end.is_none_or(|end| end > redo) {
-                return Err(RedoError::Plan(format!(
-                    "the redo pointer {redo} lies before the end of the backup"
-                )));
-            }
-            self.stage = Stage::AfterRedo;
-            self.submit(lsn)?;
-        }
-        if lsn < wanted {
-            return Ok(None);
-        }
-        match xlog::parse(record).ok().flatten().map(Xlog::widen) {
-            Some(Xlog::FullCheckpoint { checkpoint, .. }) if lsn == wanted && checkpoint.redo == redo.0 => {
-                Ok(Some(Reached(checkpoint, record.end())))
-            }
-            _ => Err(RedoError::Plan(format!(
-                "there is no checkpoint at {wanted} with the redo pointer {redo}"
-            ))),
-        }
-    }
-
-    /// Closes the batch, which holds everything before `lsn`, and begins the next.
-    fn submit(&mut self, lsn: Lsn) -> Result<(), RedoError> {
+    /// Closes the batch, which holds everything before `lsn`, and begins the next. `last` says that few or no changes
+    /// follow.
+    pub fn submit(&mut self, lsn: Lsn, last: bool) -> Result<(), RedoError> {
         self.batch.flags = BatchFlags {
             hint_bits_logged: self.control.checksums_enabled() || self.control.wal_log_hints(),
             consistent: self.backup_end.is_some_and(|end| end <= lsn),
-            last: self.stage == Stage::AfterRedo,
+            last,
         };
-        let (layout, budget) = (self.control.layout(), self.pipeline.budget);
-        let stand_in = Batch::new(layout, Arena::new(0).map_err(RedoError::Memory)?);
-        let free = self.pipeline.submit(mem::replace(&mut self.batch, stand_in))?;
-        if self.stage != Stage::AfterRedo {
-            // An arena that was made for one oversized record is not kept.
-            let arena =
-                free.filter(|arena| arena.capacity() == budget).map_or_else(|| Arena::new(budget), Ok);
-            self.batch = Batch::new(layout, arena.map_err(RedoError::Memory)?);
-        }
-        Ok(())
+        self.pipeline.submit(mem::replace(&mut self.batch, Batch::new(self.control.layout())))
     }
 
     #[inline]
     fn redo(&mut self, record: &Record) -> Result<(), RedoError> {
-        self.state.saw_xid(record.xid());
-        let space = Arena::space_for(record);
-        if self.batch.memory() + space > self.pipeline.budget {
-            self.make_room(record, space)?;
-        }
-        match (record.rmgr(), record.kind()) {
-            (Rmgr::XLOG, xlog::IMAGE | xlog::IMAGE_FOR_HINT) => self.change_pages(record)?,
-            (Rmgr::GENERIC, _) => self.change_pages(record)?,
-            (rmgr, _) if (Rmgr::HEAP2..=Rmgr::BRIN).contains(&rmgr) => self.change_pages(record)?,
-            _ => self.redo_other(record)?,
-        }
-        self.statistics.records.count(record);
-        Ok(())
-    }
-
-    #[cold]
-    fn make_room(&mut self, record: &Record, space: usize) -> Result<(), RedoError> {
-        if !self.batch.is_empty() {
-            self.submit(record.lsn())?;
-        }
-        if self.batch.records.len() + space > self.batch.records.capacity() {
-            self.batch.records = Arena::new(space.max(self.pipeline.budget)).map_err(RedoError::Memory)?;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn change_pages(&mut self, record: &Record) -> Result<(), RedoError> {
-        let (batch, changes) = (&mut self.batch, &mut self.statistics.changes);
-        let heap = matches!(record.rmgr(), Rmgr::HEAP | Rmgr::HEAP2);
-        let mut stored = None;
-        page::inspect(record, self.major, &mut |effect| match effect {
-            Effect::Block { id, action } => {
-                let block = record.block(id).expect("inspect reports only blocks that the record has");
-                let needs = match action {
-                    page::Action::Replace => Needs::Nothing,
-                    page::Action::Edit => Needs::Page,
-                    page::Action::EditOrEmpty => Needs::PageOrZeros,
-                };
-                let record = *stored.get_or_insert_with(|| batch.records.push(record));
-                batch.change(
-                    block.rel,
-                    block.fork,
-                    block.number,
-                    Action::Redo { record, block_id: id, needs },
-                    heap,
-                );
-                *changes += 1;
-            }
-            Effect::ClearVisibility { rel, heap_block, bits } => {
-                let action = Action::ClearVisibility { heap_block, bits };
-                batch.change(rel, Fork::Visibility, visibility::map_block(heap_block), action, false);
-                *changes += 1;
-            }
-            // Only a logical slot from before the record could use the mapping, and a backup holds no slots.
-            // PostgreSQL writes the file and removes it again at its next checkpoint.
-            Effect::LogicalRewrite => {}
-        })
-        .map_err(|unsupported| RedoError::unsupported(record, unsupported))
-    }
-
-    fn redo_other(&mut self, record: &Record) -> Result<(), RedoError> {
-        if !supports(self.major, record.rmgr(), record.kind()) {
-            return Err(RedoError::unsupported(record, "its kind is unknown"));
-        }
-        if record.blocks().next().is_some() {
-            return Err(RedoError::unsupported(record, "it refers to a block"));
-        }
         match record.rmgr() {
             Rmgr::TRANSACTION => self.redo_transaction(record),
             Rmgr::XLOG => self.redo_xlog(record),
@@ -249,22 +103,26 @@ impl<'a> Scanner<'a> {
             Rmgr::DATABASE => self.redo_database(record),
             Rmgr::TABLESPACE => self.redo_tablespace(record),
             Rmgr::RELMAP => self.redo_relation_map(record),
-            // These serve queries on a standby and logical decoding, and change no file.
-            Rmgr::STANDBY | Rmgr::LOGICAL_MESSAGE => Ok(()),
             _ => self.state.redo(record),
         }
     }
 
+    fn wants(&self, rel: RelFile) -> bool {
+        self.options.filter.as_ref().is_none_or(|filter| filter.wants(rel))
+    }
+
+    #[inline]
     fn redo_transaction(&mut self, record: &Record) -> Result<(), RedoError> {
-        match record.kind() & xact::KIND_MASK {
-            xact::PREPARE => self.state.prepare(record),
-            xact::ASSIGNMENT | xact::INVALIDATIONS => Ok(()),
-            _ => {
-                let outcome = decoded(record, xact::parse(record, self.major))?;
-                outcome.dropped().for_each(|rel| self.batch.drop_relation(rel));
-                self.state.end_transaction(record, &outcome)
+        if record.kind() & xact::KIND_MASK == xact::PREPARE {
+            return self.state.prepare(record);
+        }
+        let outcome = decoded(record, xact::parse(record, self.major))?;
+        for rel in outcome.dropped() {
+            if self.wants(rel) {
+                self.batch.drop_relation(rel);
             }
         }
+        self.state.end_transaction(record, &outcome)
     }
 
     fn redo_xlog(&mut self, record: &Record) -> Result<(), RedoError> {
@@ -278,8 +136,11 @@ impl<'a> Scanner<'a> {
                 self.backup_end.get_or_insert(record.end());
                 Ok(())
             }
-            // The rest concern the WAL itself, or counters and states that the last checkpoint supplies.
-            _ => Ok(()),
+            Some(Xlog::EndOfRecovery { timeline, .. }) => {
+                self.state.counters.timeline = timeline;
+                Ok(())
+            }
+            _ => self.state.counters.redo_xlog(record),
         }
     }
 
@@ -288,7 +149,7 @@ impl<'a> Scanner<'a> {
             return Err(RedoError::MinimalWal(record.lsn()));
         }
         if (parameters.wal_log_hints != 0) != self.control.wal_log_hints() {
-            self.submit(record.lsn())?;
+            self.submit(record.lsn(), false)?;
         }
         self.control.set_parameters(parameters);
         self.state.track_commit_times(self.control.track_commit_timestamp())
@@ -296,6 +157,8 @@ impl<'a> Scanner<'a> {
 
     fn redo_storage(&mut self, record: &Record) -> Result<(), RedoError> {
         match decoded(record, storage::parse(record))? {
+            storage::Storage::Create { rel, .. } | storage::Storage::Truncate { rel, .. }
+                if !self.wants(rel) => {}
             storage::Storage::Create { rel, fork } => self.batch.create(rel, fork),
             storage::Storage::Truncate { rel, blocks, main, visibility, free_space } => {
                 self.batch.create(rel, Fork::Main);
@@ -333,8 +196,9 @@ impl<'a> Scanner<'a> {
             Database::Copy { database, tablespace, source_database, source_tablespace } => {
                 let source = (source_tablespace, source_database);
                 if self.batch.changes_relations_of(source) {
-                    self.submit(record.lsn())?;
+                    self.submit(record.lsn(), false)?;
                 }
+                self.copies.push((source_database, database));
                 self.batch.copy_database(source, (tablespace, database));
             }
             Database::Drop { database, tablespaces } => {

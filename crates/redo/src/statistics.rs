@@ -1,4 +1,5 @@
 use std::ops::AddAssign;
+use std::time::Duration;
 
 use pgreel_wal::typed::xact;
 use pgreel_wal::{Record, Rmgr};
@@ -9,7 +10,7 @@ const BUILT_IN_RMGRS: usize = Rmgr::LOGICAL_MESSAGE.0 as usize + 1;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// Bytes of WAL from the backup's start to the handover.
+    /// Bytes of WAL from the backup's start to the handover or the seal.
     pub wal_bytes: u64,
     /// The records in them.
     pub records: KindCounts,
@@ -23,6 +24,8 @@ pub struct Statistics {
     pub pages_written: u64,
     /// How many times memory filled up or a record forced pending work out, plus one.
     pub batches: u64,
+    /// How long the workers waited for the one of them that prepares each batch.
+    pub serial: Duration,
 }
 
 impl Statistics {
@@ -41,6 +44,7 @@ impl AddAssign<&Statistics> for Statistics {
         self.pages_read += other.pages_read;
         self.pages_written += other.pages_written;
         self.batches += other.batches;
+        self.serial += other.serial;
     }
 }
 

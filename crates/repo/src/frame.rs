@@ -3,7 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pgreel_base::{Error, Result};
-use pgreel_codec::{Codec, Coder};
+use pgreel_codec::{Codec, Coder, Edges};
+use pgreel_wal::Lsn;
 use serde::{Deserialize, Serialize};
 
 use crate::seal::Secrets;
@@ -16,6 +17,18 @@ pub(crate) struct FrameInfo {
     pub content: Content,
     /// After compression.
     pub packed_len: u32,
+}
+
+impl FrameInfo {
+    /// Fails for a frame that cannot be decoded, whatever its bytes.
+    fn codec(&self, key: &str) -> Result<Codec> {
+        let codec =
+            Codec::from_id(self.codec).ok_or_else(|| Error::too_new(key, format!("codec {}", self.codec)))?;
+        if self.content.len as usize > MAX_LEN || self.content.used > self.content.len {
+            return Err(Error::damaged(key, "a frame has an impossible length"));
+        }
+        Ok(codec)
+    }
 }
 
 /// Equal for equal bytes in WAL, however they were compressed.
@@ -87,23 +100,41 @@ impl Framer {
         packed: &[u8],
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let codec =
-            Codec::from_id(info.codec).ok_or_else(|| Error::too_new(key, format!("codec {}", info.codec)))?;
-        let (len, used) = (info.content.len as usize, info.content.used as usize);
-        if len > MAX_LEN || used > len {
-            return Err(Error::damaged(key, "a frame has an impossible length"));
+        self.decode_unchecked(key, info, packed, out)?;
+        if secrets.hash(&out[..info.content.used as usize]) != info.content.hash {
+            return Err(Error::damaged(key, "its content does not have the recorded hash"));
         }
+        Ok(())
+    }
+
+    /// Likewise, for a caller that checks the parts of the content that it uses.
+    pub(crate) fn decode_unchecked(
+        &mut self,
+        key: &str,
+        info: &FrameInfo,
+        packed: &[u8],
+        out: &mut Vec<u8>,
+    ) -> Result<()> {
+        let (codec, len, used) = (info.codec(key)?, info.content.len as usize, info.content.used as usize);
         if out.capacity() < len {
             *out = vec![0; len];
         } else {
             out.truncate(used);
             out.resize(len, 0);
         }
-        self.coder.decode(codec, packed, &mut out[..used]).map_err(|error| Error::damaged(key, error))?;
-        if secrets.hash(&out[..used]) != info.content.hash {
-            return Err(Error::damaged(key, "its content does not have the recorded hash"));
-        }
-        Ok(())
+        self.coder.decode(codec, packed, &mut out[..used]).map_err(|error| Error::damaged(key, error))
+    }
+
+    /// See [`Coder::decode_records`].
+    pub(crate) fn decode_records(
+        &mut self,
+        key: &str,
+        info: &FrameInfo,
+        packed: &[u8],
+        visit: impl FnMut(Lsn, Lsn, &[u8]),
+    ) -> Result<Option<Edges>> {
+        let decoded = self.coder.decode_records(info.codec(key)?, packed, info.content.used as usize, visit);
+        decoded.map_err(|error| Error::damaged(key, error))
     }
 }
 

@@ -113,16 +113,26 @@ impl Head {
         secrets: &Secrets,
         framer: &mut Framer,
         frame: usize,
-        (offset, bytes): (u64, &[u8]),
+        bytes: (u64, &[u8]),
         out: &mut Vec<u8>,
     ) -> Result<()> {
+        self.open(frame, bytes, |info, packed| framer.decode(secrets, &self.key, info, packed, out))
+    }
+
+    /// Authenticates a frame, and gives it to `decode` while it is still compressed.
+    pub(crate) fn open<T>(
+        &self,
+        frame: usize,
+        (offset, bytes): (u64, &[u8]),
+        decode: impl FnOnce(&FrameInfo, &[u8]) -> Result<T>,
+    ) -> Result<T> {
         let span = self.span(frame..frame + 1);
         let sealed = bytes.get((span.start - offset) as usize..(span.end - offset) as usize);
         let sealed = sealed.ok_or_else(|| Error::damaged(&self.key, "it is cut short"))?;
         let mut scratch = Vec::new();
         let packed = self.seal.open(frame as u32 + 1, sealed, &mut scratch);
         let packed = packed.ok_or_else(|| Error::damaged(&self.key, format!("frame {frame} was altered")))?;
-        framer.decode(secrets, &self.key, &self.frames[frame], packed, out)
+        decode(&self.frames[frame], packed)
     }
 
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T> {

@@ -8,6 +8,10 @@ use std::time::Duration;
 use crate::cache::{cache, fingerprint, lock};
 use crate::{Builder, Cluster, Postgres, Recording, TempDir, Workload, file_names, is_segment_name, scratch};
 
+/// The same rows at two targets: `busy` lies between checkpoints, as a real one does, and `end` just after one.
+const ENDING: &str = "select pg_create_restore_point('busy'); checkpoint; select pg_create_restore_point('end'); \
+                      select pg_switch_wal()";
+
 /// How a corpus is recorded. The default is the standard that benchmark figures refer to.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Options {
@@ -109,7 +113,7 @@ impl Corpus {
         let dir = cache().join("corpora").join(postgres.to_string()).join(options.corpus_name(workload));
         let _lock = lock(&dir).expect("lock the corpus");
         let corpus = Self { dir, postgres: postgres.clone(), _scratch: None };
-        let (recipe, recipe_path) = (workload.sources.concat(), corpus.dir.join("recipe"));
+        let (recipe, recipe_path) = (workload.sources.concat() + ENDING, corpus.dir.join("recipe"));
         let outdated = fs::read_to_string(&recipe_path).is_ok_and(|recorded| recorded != recipe);
         if outdated || !corpus.dir.join("digest").exists() {
             eprintln!("Recording {} with PostgreSQL {postgres}", corpus.dir.display());
@@ -150,8 +154,7 @@ impl Corpus {
         if !options.backup_spans_load {
             run(workload.load, &mut cluster);
         }
-        // A long archive is nearly all before its last checkpoint; this gives a short one the same shape.
-        cluster.sql("checkpoint; select pg_create_restore_point('end'); select pg_switch_wal()");
+        cluster.sql(ENDING);
         let digest = cluster.digest();
         cluster.stop();
 
@@ -258,9 +261,10 @@ impl Corpus {
     }
 
     /// The recovery baseline: PostgreSQL replays the plain local archive. Returns the time from start to
-    /// promotion, which leaves out copying the base, and checks the digest.
+    /// promotion at `busy`, which leaves out copying the base, and checks the digest.
     pub fn stock_replay(&self, shared_buffers: &str) -> Duration {
         let mut cluster = self.recovering_copy();
+        cluster.override_setting("recovery_target_name", "busy");
         Self::tune_for_replay(&mut cluster, shared_buffers);
         nix::unistd::sync();
         let elapsed = cluster.recover();

@@ -40,7 +40,7 @@ pub use history::{History, HistoryError};
 pub use ids::{Fork, RelFile, Rmgr, Timeline, Timestamp, Xid};
 pub use lsn::{Lsn, ParseLsnError};
 pub use major::Major;
-pub use reader::{Continuation, Origin, Problem, ReadError, Reader, Records};
+pub use reader::{Continuation, Origin, Problem, ReadError, Reader, Records, Span};
 pub use record::{Block, Blocks, Compression, Image, Malformed, Record};
 pub use segment::{FileName, Segment, SegmentName, SegmentSize};
 

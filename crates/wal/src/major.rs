@@ -55,6 +55,8 @@ differences! {
 
     /// A checkpoint is stored as a [`FullCheckpoint`](crate::typed::xlog::FullCheckpoint).
     has_full_checkpoints: bool = [false, false, false, false, true];
+    /// A checkpoint repeats the setting `wal_level`.
+    checkpoints_have_wal_level: bool = [false, false, true, true, true];
     /// A record marks the redo pointer of each online checkpoint.
     logs_redo_pointers: bool = [false, false, true, true, true];
     /// Logical decoding can be turned on and off without a restart, and a record says so.

@@ -4,6 +4,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::layout::{ALIGNMENT, LongPageHeader, MAX_RECORD_LEN, PageHeader, RecordHeader};
 use crate::typed::xlog;
+use crate::write::Identity;
 use crate::{Lsn, Major, Malformed, PAGE_SIZE, Record, Rmgr, SegmentSize, Timeline};
 
 /// Reading cannot go on.
@@ -95,6 +96,19 @@ pub struct Continuation {
     pub abandoned: bool,
 }
 
+/// Consecutive records that were read by other means, for [`Records::pass_over`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Where the record before the first begins.
+    pub prev: Lsn,
+    /// Where the first begins.
+    pub first: Lsn,
+    /// Where the last begins.
+    pub last: Lsn,
+    /// Where the last ends.
+    pub end: Lsn,
+}
+
 /// Reads records from consecutive pages, beginning with the first page of any segment.
 ///
 /// It checks what PostgreSQL checks: page addresses, the cluster's identity, continuations, the link to the
@@ -103,6 +117,8 @@ pub struct Continuation {
 #[derive(Debug, Default)]
 pub struct Reader {
     origin: Option<Origin>,
+    /// Whether a page has been opened.
+    begun: bool,
     /// The address of the next page to be opened.
     next_page: u64,
     /// Pages before this address follow a switch.
@@ -125,6 +141,27 @@ impl Reader {
     /// Goes on with the next whole pages. Take all their records before feeding more.
     pub fn feed<'a>(&'a mut self, pages: &'a [u8]) -> Records<'a> {
         Records { reader: self, pages, page: &[] }
+    }
+
+    /// A reader that begins at any page of this cluster's WAL.
+    pub fn within(Identity { major, system_id, segment_size, timeline, .. }: Identity, page: Lsn) -> Reader {
+        let start = segment_size.start_of(segment_size.number_of(page));
+        let origin = Origin { major, system_id, segment_size, timeline, start };
+        Reader { origin: Some(origin), next_page: page.0, ..Reader::default() }
+    }
+
+    /// Like [`feed`](Self::feed), for `bytes` that lie at `address` and end with a page. They may begin where a
+    /// [`Span`] ended, and the padding after a switch need not be fed.
+    pub fn feed_at<'a>(&'a mut self, address: Lsn, bytes: &'a [u8]) -> Records<'a> {
+        let next_page = address.0.next_multiple_of(PAGE_SIZE as u64);
+        let (mut page, pages) = bytes.split_at(bytes.len().min((next_page - address.0) as usize));
+        if address.0 <= self.skip_until {
+            (self.next_page, page) = (next_page, &[]);
+        } else if next_page != self.next_page {
+            self.failed.get_or_insert(ReadError { lsn: Lsn(self.next_page), problem: Problem::Unwritten });
+            page = &[];
+        }
+        Records { reader: self, pages, page }
     }
 
     /// What the first page said.
@@ -187,15 +224,15 @@ impl Reader {
 
     /// Opens a page, takes from it the rest of a continued record, and returns what is left.
     fn open_page<'p>(&mut self, page: &'p [u8]) -> Result<&'p [u8], Problem> {
-        let fresh = self.origin.is_none();
+        let fresh = !std::mem::replace(&mut self.begun, true);
         let (header, body) = self.check_page(page)?;
         let continues = header.flags.get() & PageHeader::CONTINUES != 0;
         let remaining = if continues { header.remaining.get() as usize } else { 0 };
         if fresh && continues {
             let len = remaining.next_multiple_of(ALIGNMENT);
             let further_pages = len.saturating_sub(body.len()).div_ceil(PAGE_SIZE - PageHeader::LEN);
-            let end =
-                Lsn(self.next_page + (LongPageHeader::LEN + len + further_pages * PageHeader::LEN) as u64);
+            let headers = page.len() - body.len() + further_pages * PageHeader::LEN;
+            let end = Lsn(self.next_page + (headers + len) as u64);
             self.lead = Some(Continuation { bytes: Vec::new(), len: remaining, end, abandoned: false });
         }
         let mut lead = self.lead.as_mut().filter(|lead| lead.bytes.len() < lead.len && !lead.abandoned);
@@ -295,6 +332,36 @@ impl<'a> Records<'a> {
         }
     }
 
+    /// Like [`next_record`](Self::next_record), but reads nothing from `limit` on.
+    pub fn next_before(&mut self, limit: Lsn) -> Result<Option<Record<'_>>, ReadError> {
+        let is_whole = |reader: &Reader| reader.open.is_some_and(|(_, len)| reader.carry.len() == len);
+        while self.reader.failed.is_none()
+            && self.page.is_empty()
+            && !self.pages.is_empty()
+            && !is_whole(self.reader)
+        {
+            let turned = self.turn_page();
+            self.note(turned);
+        }
+        if self.reader.failed.is_none() && self.reader.open.is_none() && self.position() >= limit {
+            return Ok(None);
+        }
+        self.next_record()
+    }
+
+    /// Goes on behind a span, which must begin with the next record.
+    pub fn pass_over(self, span: Span) -> Result<(), ReadError> {
+        let is_next = self.reader.open.is_none() && self.position() == span.first;
+        if !is_next || self.reader.prev.is_some_and(|prev| prev != span.prev) {
+            self.reader.failed.get_or_insert(ReadError { lsn: span.first, problem: Problem::BrokenChain });
+        }
+        self.reader.prev = Some(span.last);
+        self.reader.next_page = span.end.0.next_multiple_of(PAGE_SIZE as u64);
+        // The span may end with a switch.
+        self.reader.skip_until = span.end.0 - span.end.0 % PAGE_SIZE as u64;
+        self.reader.failed.clone().map_or(Ok(()), Err)
+    }
+
     #[inline]
     fn position(&self) -> Lsn {
         Lsn(self.reader.next_page - self.page.len() as u64)
@@ -328,10 +395,14 @@ impl<'a> Records<'a> {
                 None if self.pages.is_empty() => return Ok(None),
                 None => self.turn_page(),
             };
-            if let Err(problem) = step {
-                let lsn = self.reader.open.map_or(self.position(), |(lsn, _)| lsn);
-                (self.reader.failed, self.page) = (Some(ReadError { lsn, problem }), &[]);
-            }
+            self.note(step);
+        }
+    }
+
+    fn note(&mut self, step: Result<(), Problem>) {
+        if let Err(problem) = step {
+            let lsn = self.reader.open.map_or(self.position(), |(lsn, _)| lsn);
+            (self.reader.failed, self.page) = (Some(ReadError { lsn, problem }), &[]);
         }
     }
 

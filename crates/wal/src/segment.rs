@@ -46,6 +46,17 @@ impl SegmentSize {
         lsn.0 & (self.bytes() - 1)
     }
 
+    /// Where a record begins that follows one which ends at `end`: there, or behind the page header that is there.
+    #[inline]
+    pub fn record_start(self, end: Lsn) -> Lsn {
+        use crate::layout::{LongPageHeader, PageHeader};
+        match self.offset_of(end) as usize {
+            0 => Lsn(end.0 + LongPageHeader::LEN as u64),
+            offset if offset % crate::PAGE_SIZE == 0 => Lsn(end.0 + PageHeader::LEN as u64),
+            _ => end,
+        }
+    }
+
     fn per_4gb(self) -> u64 {
         (1 << 32) / self.bytes()
     }

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_redo::{Directory, Handover, Options};
 use pgreel_wal::typed::xlog::{self, Xlog};
-use pgreel_wal::{History, Lsn, Reader, Timeline};
+use pgreel_wal::{History, Lsn, Reader, Record, Timeline};
 
-const CHUNK: u64 = 1 << 20;
+const CHUNK: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Checkpoint {
@@ -54,41 +54,68 @@ impl Archive {
     /// The checkpoints whose redo pointer is past the backup's end and whose record is before the restore point `end`.
     pub fn checkpoints(&self) -> Result<Vec<Checkpoint>> {
         let mut backup_end = self.label.from_standby.then(|| self.control.min_recovery_point());
-        let (mut reader, mut found) = (Reader::new(), Vec::new());
+        let mut found = Vec::new();
+        self.find(|record| {
+            match xlog::parse(record)?.map(Xlog::widen) {
+                Some(Xlog::BackupEnd { start }) if start == self.label.start => {
+                    backup_end = Some(record.end())
+                }
+                Some(Xlog::FullCheckpoint { checkpoint, .. }) => {
+                    let redo = Lsn(checkpoint.redo.get());
+                    if backup_end.is_some_and(|end| end <= redo) {
+                        found.push(Checkpoint { redo, record: record.lsn() });
+                    }
+                }
+                Some(Xlog::RestorePoint { name: b"end", .. }) => return Ok(Some(())),
+                _ => {}
+            }
+            Ok(None)
+        })?;
+        Ok(found)
+    }
+
+    /// Shows `visit` each record from the backup's start on, until it gives an answer.
+    pub fn find<T>(&self, mut visit: impl FnMut(&Record) -> Result<Option<T>>) -> Result<T> {
+        let mut reader = Reader::new();
         for chunk in self.chunks() {
-            let chunk = chunk.context("the archive ends before the restore point")?;
+            let chunk = chunk.context("the archive ends early")?;
             let mut records = reader.feed(&chunk);
             while let Some(record) = records.next_record()? {
-                match xlog::parse(&record)?.map(Xlog::widen) {
-                    Some(Xlog::BackupEnd { start }) if start == self.label.start => {
-                        backup_end = Some(record.end())
-                    }
-                    Some(Xlog::FullCheckpoint { checkpoint, .. }) => {
-                        let redo = Lsn(checkpoint.redo.get());
-                        if backup_end.is_some_and(|end| end <= redo) {
-                            found.push(Checkpoint { redo, record: record.lsn() });
-                        }
-                    }
-                    Some(Xlog::RestorePoint { name: b"end", .. }) => return Ok(found),
-                    _ => {}
+                if record.lsn() >= self.label.start
+                    && let Some(answer) = visit(&record)?
+                {
+                    return Ok(answer);
                 }
             }
         }
-        bail!("the archive has no restore point")
-    }
-
-    pub fn options(&self, checkpoint: Checkpoint, jobs: usize, memory: usize) -> Options {
-        let Checkpoint { redo, record: checkpoint } = checkpoint;
-        let (control, label) = (self.control.clone(), self.label.clone());
-        Options { control, label, tablespaces: Vec::new(), redo, checkpoint, jobs, memory }
+        bail!("the archive ends early")
     }
 
     /// Rolls `data`, a copy of the base backup, forward. New tablespaces are put beside it.
-    pub fn replay(&self, data: &Path, options: &Options) -> Result<Handover> {
+    pub fn replay(
+        &self,
+        data: &Path,
+        checkpoint: Checkpoint,
+        jobs: usize,
+        memory: usize,
+    ) -> Result<Handover> {
+        let (control, label, size) = (self.control.clone(), self.label.clone(), self.control.segment_size());
+        let options = Options { control, label, tablespaces: Vec::new(), filter: None, jobs, memory };
         fs::remove_file(data.join(ControlFile::PATH))?;
         let storage = Directory::new(data, |oid, _| Ok(data.with_extension(format!("tablespace{oid}"))))?;
-        let handover = pgreel_redo::replay(&storage, self.chunks(), options)?;
-        fs::write(data.join(BackupLabel::PATH), handover.label.format(self.control.segment_size()))?;
+        let handover = pgreel_redo::replay(&storage, &options, |mut replay| {
+            let sorter = replay.sorter(checkpoint.redo);
+            let addresses = (size.start_of(size.number_of(self.label.start)).0..).step_by(CHUNK as usize);
+            let frames =
+                addresses.zip(self.chunks()).map(|(address, pages)| Ok(sorter.pages(Lsn(address), &pages?)));
+            replay.apply(&sorter, frames)?;
+            let wanted = |record: &Record| {
+                Ok((record.lsn() == checkpoint.record).then(|| (record.end(), record.bytes().to_vec())))
+            };
+            let (end, bytes) = self.find(wanted)?;
+            anyhow::Ok(replay.hand_over(&Record::parse(checkpoint.record, end, &bytes)?)?)
+        })?;
+        fs::write(data.join(BackupLabel::PATH), handover.label.format(size))?;
         fs::write(data.join(ControlFile::PATH), handover.control.to_bytes())?;
         Ok(handover)
     }

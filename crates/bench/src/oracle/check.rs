@@ -13,7 +13,7 @@ use pgreel_wal::Lsn;
 use super::archive::Archive;
 
 /// What the digest does not see, and a wrong handover would lose without any error.
-const STATE: &str = r"
+pub(super) const STATE: &str = r"
     select transaction, gid, prepared, database from pg_prepared_xacts order by gid;
     select local_id, external_id, remote_lsn from pg_replication_origin_status order by 1;
     select md5(string_agg(pg_xact_commit_timestamp_origin(xmin)::text, ',' order by oid))
@@ -56,9 +56,7 @@ pub fn check(corpus: &Corpus, hand_over: HandOver) -> Result<Report> {
     for (jobs, memory) in JOBS_AND_MEMORY {
         let native = recovering_copy(corpus)?;
         let run = || format!("with {jobs} jobs and {} MB", memory >> 20);
-        let handover = archive
-            .replay(native.data_dir(), &archive.options(checkpoint, jobs, memory))
-            .with_context(run)?;
+        let handover = archive.replay(native.data_dir(), checkpoint, jobs, memory).with_context(run)?;
         let comparison =
             pgreel_redo::compare(native.data_dir(), stock.data_dir(), corpus.postgres().minor())?;
         if comparison.different > 0 {
@@ -169,7 +167,7 @@ fn finish(cluster: &mut Cluster, corpus: &Corpus, control: &ControlFile) -> Resu
 }
 
 /// Lists differences, each with the bytes around it and the LSNs that lead to the records to look at.
-fn describe(comparison: &Comparison, native: &Cluster, stock: &Cluster) -> anyhow::Error {
+pub(super) fn describe(comparison: &Comparison, native: &Cluster, stock: &Cluster) -> anyhow::Error {
     let mut text = format!("{} differences", comparison.different);
     for difference in comparison.differences.iter().take(12) {
         text += &format!("\n{difference}");

@@ -3,7 +3,9 @@
 mod archive;
 mod check;
 pub mod coverage;
+mod positions;
 pub mod rows;
+pub mod seals;
 mod wraparound;
 
 pub use archive::{Archive, Checkpoint};

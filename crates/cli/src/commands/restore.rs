@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
 use pgreel_history::{AtGap, Goal, Target};
-use pgreel_ops::restore::{self, Report, Request};
+use pgreel_ops::restore::{self, Report, Request, ServerState};
 use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
@@ -47,7 +47,7 @@ pub struct Args {
     /// What the server does at the target [default: promote, or pause for a standby]
     #[arg(long, requires = "target")]
     action: Option<Action>,
-    /// Who replays the WAL up to the last checkpoint before the target
+    /// Who replays the WAL
     #[arg(long, default_value = "native")]
     replay: Replay,
     #[command(flatten)]
@@ -64,6 +64,15 @@ pub struct Args {
     /// Give the copy a setting, as in port=5433; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
+    /// Restore only this database, and the templates; may be repeated
+    #[arg(long, value_name = "NAME")]
+    database: Vec<String>,
+    /// Start the server, and wait until it takes writes, streams or has paused
+    #[arg(long)]
+    start: bool,
+    /// Where PostgreSQL's programs are, for --start and --database [default: on the PATH, or in the usual places]
+    #[arg(long, value_name = "DIR")]
+    bindir: Option<PathBuf>,
     /// The copy replaces the original: leave archiving, subscriptions and scheduled jobs on
     #[arg(long)]
     archive: bool,
@@ -74,7 +83,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     /// Restore nothing, but let the inert copy in DIR replace the original from its next start on
-    #[arg(long, conflicts_with_all = ["target", "timeline", "backup", "standby", "delta", "tablespace_map", "waldir", "set", "stop_at_gap", "dry_run"])]
+    #[arg(long, conflicts_with_all = ["target", "timeline", "backup", "standby", "delta", "tablespace_map", "waldir", "set", "database", "start", "stop_at_gap", "dry_run"])]
     activate: bool,
 }
 
@@ -167,7 +176,10 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             },
             memory: args.memory.memory,
             program: settings.program(cluster.repository())?,
+            bindir: args.bindir,
         },
+        databases: args.database,
+        start: args.start,
         dry_run: args.dry_run,
     };
     let report = restore::restore(&cluster, &request, &Progress::new())?;
@@ -221,6 +233,14 @@ fn describe(report: &Report) -> String {
         bytes(report.native_wal_bytes),
         bytes(report.postgres_wal_bytes),
     );
+    if let Some(timeline) = report.sealed_timeline {
+        text += &format!(
+            "  sealed:  the server begins timeline {timeline}, replays nothing and needs no repository\n"
+        );
+    }
+    if !report.databases.is_empty() {
+        text += &format!("  only:    {}, and the templates\n", report.databases.join(", "));
+    }
     if report.takes_later_wal {
         text += "  WAL that is archived before the server starts is recovered too\n";
     }
@@ -237,7 +257,10 @@ fn describe(report: &Report) -> String {
     if report.dry_run {
         return text;
     }
+    let is_recovered =
+        report.server.as_ref().is_some_and(|server| server.state == ServerState::AcceptsWrites);
     text += &match report.wal_held_until {
+        _ if report.sealed_timeline.is_some() || is_recovered => String::new(),
         Some(until) => format!(
             "  expire keeps the WAL that it needs until {}, or until recovery ends\n",
             until.strftime("%Y-%m-%d %H:%M UTC")
@@ -247,10 +270,25 @@ fn describe(report: &Report) -> String {
         }
     };
     let directory = pgreel_ops::shell_text(&report.directory);
-    if report.inert {
+    if report.inert && report.databases.is_empty() {
         text += &format!(
             "The copy is inert. To let it replace the original: pgreel restore {directory} --activate\n"
         );
     }
-    text + &format!("Next: pg_ctl start -D {directory}")
+    let Some(server) = &report.server else { return text + &format!("Next: pg_ctl start -D {directory}") };
+    let state = match server.state {
+        ServerState::AcceptsWrites => "takes writes",
+        ServerState::Streams => "streams from its primary",
+        ServerState::Recovers => "is recovering",
+        ServerState::Paused => "has paused at the target; `select pg_wal_replay_resume()` promotes it",
+        ServerState::Stopped => return text + "The server has recovered to the target, and shut down.",
+    };
+    let database = report.databases.first().map(|name| format!(" -d {}", pgreel_ops::shell_text(name)));
+    text + &format!(
+        "The server {state}.\n  connect: psql -h {} -p {}{}\n  stop:    pg_ctl stop -D {directory}\n  log:     {}",
+        pgreel_ops::shell_text(&server.host),
+        server.port,
+        database.unwrap_or_default(),
+        server.log
+    )
 }

@@ -1,5 +1,7 @@
 //! Page images in records. One that pglz compressed is expanded, if compressing it again gives the same bytes.
 
+use std::ops::Range;
+
 use pgreel_pglz::{Compressor, Signedness, Strategy};
 use pgreel_wal::PAGE_SIZE;
 use pgreel_wal::layout::ImageHeader;
@@ -18,6 +20,8 @@ const OPAQUE: u8 = 0;
 
 pub(super) struct Image<'a> {
     pub bytes: &'a mut [u8],
+    /// That of its block in the record.
+    pub id: u8,
     pub flags: u8,
     pub hole_offset: u16,
     /// Only recorded for a compressed image.
@@ -26,25 +30,30 @@ pub(super) struct Image<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct ImageModel {
+pub(crate) struct ImageModel {
     pages: PageModel,
     compressors: [Option<Compressor>; 2],
     /// The server that fitted last, which the encoder tries first.
     likely: usize,
     expanded: Vec<u8>,
     compressed: Vec<u8>,
+    /// How many more bytes of images the decoder may leave expanded.
+    allowance: usize,
+    /// Those of the current record, and for each its block's id and its place here.
+    kept: Vec<u8>,
+    places: Vec<(u8, Range<usize>)>,
 }
 
 impl ImageModel {
     /// Uses the tables `tables` and `tables + 1`. Returns the page without its hole, or nothing if it is opaque.
-    pub fn code<'a, C: Channel>(
+    pub(super) fn code<'a, C: Channel>(
         &'a mut self,
         io: &mut C,
         relation: &mut Relation,
         tables: usize,
         image: Image<'a>,
     ) -> &'a [u8] {
-        let Image { bytes, flags, hole_offset: hole, hole_len, block } = image;
+        let Image { bytes, id, flags, hole_offset: hole, hole_len, block } = image;
         if flags & COMPRESSED == 0 {
             self.pages.code(io, relation, Page { bytes, hole, block });
             return bytes;
@@ -61,13 +70,38 @@ impl ImageModel {
             return &[];
         }
         self.pages.code(io, relation, Page { bytes: scratch(&mut self.expanded, len), hole, block });
-        if !C::ENCODING {
+        if !C::ENCODING && len <= self.allowance && self.allowance > 0 {
+            self.allowance -= len;
+            self.places.push((id, self.kept.len()..self.kept.len() + len));
+            self.kept.extend_from_slice(&self.expanded[..len]);
+        } else if !C::ENCODING {
             match self.compress(usize::from(choice) - 1, len) {
                 Some(compressed) if compressed.len() == bytes.len() => bytes.copy_from_slice(compressed),
                 _ => io.fail(),
             }
         }
         &self.expanded[..len]
+    }
+
+    /// Has the decoder keep so many bytes of images expanded, and leave junk in their place in the records.
+    pub fn allow_expanding(&mut self, bytes: usize) {
+        self.allowance = bytes;
+        self.forget_expanded();
+    }
+
+    #[inline]
+    pub fn has_expanded(&self) -> bool {
+        !self.places.is_empty()
+    }
+
+    /// The page of this block without its hole, if it was kept.
+    pub fn expanded(&self, id: u8) -> Option<&[u8]> {
+        self.places.iter().find(|(of, _)| *of == id).map(|(_, place)| &self.kept[place.clone()])
+    }
+
+    pub fn forget_expanded(&mut self) {
+        self.kept.clear();
+        self.places.clear();
     }
 
     /// Expands `image` to `len` bytes, and finds the server that would compress them so.

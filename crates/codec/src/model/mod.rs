@@ -7,7 +7,7 @@
 //! follow PostgreSQL as it changes, and these are part of a stored format.
 
 mod change;
-mod image;
+pub(crate) mod image;
 pub(crate) mod page;
 pub(crate) mod record;
 mod shape;

@@ -87,7 +87,7 @@ pub(crate) struct RecordModel {
     /// The xid and the latest context of recent transactions.
     contexts: Vec<(u32, usize)>,
     memory: Memory,
-    images: ImageModel,
+    pub images: ImageModel,
     parsed: Parsed,
     fields: Vec<[u8; 4]>,
 }
@@ -175,6 +175,7 @@ impl RecordModel {
             if let Some(flags) = block.image {
                 let image = Image {
                     bytes: take(&mut payload, len(block.data_len + 1)),
+                    id: block.id,
                     flags,
                     hole_offset: value(block.data_len + 2) as u16,
                     hole_len: if block.number > block.data_len + 3 { len(block.data_len + 3) } else { 0 },

@@ -5,6 +5,7 @@ mod golden;
 mod hostile;
 mod make;
 mod properties;
+mod records;
 
 use pgreel_codec::{Codec, Coder};
 
@@ -27,6 +28,7 @@ fn shrinks(coder: &mut Coder, codec: Codec, input: &[u8], share: f64) -> Vec<u8>
     let zstd = zstd::bulk::compress(input, 3).unwrap();
     assert_eq!(packed[0], 1, "{codec:?} fell back to zstd");
     assert!(packed.len() as f64 <= zstd.len() as f64 * share, "{} bytes, zstd {}", packed.len(), zstd.len());
+    records::assert_same_as_bytes(coder, codec, &packed, input);
     packed
 }
 

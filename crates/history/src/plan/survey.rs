@@ -1,5 +1,6 @@
 //! What recovery from one backup would meet on its way to the target.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::ops::{ControlFlow, Range};
 use std::os::unix::ffi::OsStrExt;
@@ -50,6 +51,8 @@ pub struct Survey {
     pub tablespaces: Vec<(Lsn, PathBuf)>,
     /// Whether one is created inside the data directory.
     pub has_in_place_tablespace: bool,
+    /// Those that lose a directory: by a drop, or by a move to another tablespace.
+    pub dropped_databases: BTreeSet<u32>,
 }
 
 impl Survey {
@@ -126,9 +129,11 @@ impl Survey {
             WalEventKind::TablespaceCreated { path, .. } => {
                 self.tablespaces.push((event.lsn, OsStr::from_bytes(path).into()))
             }
-            WalEventKind::DatabaseDropped { .. } | WalEventKind::TablespaceDropped { .. } => {
-                self.last_drop = Some(event.lsn)
+            WalEventKind::DatabaseDropped { oid } => {
+                self.last_drop = Some(event.lsn);
+                self.dropped_databases.insert(*oid);
             }
+            WalEventKind::TablespaceDropped { .. } => self.last_drop = Some(event.lsn),
             _ => {}
         }
     }
@@ -171,6 +176,11 @@ impl Survey {
         self.stop.map_or(self.reached, |stop| stop.end)
     }
 
+    /// Whether native replay can go all the way, as far as summaries tell.
+    pub fn can_be_sealed(&self) -> bool {
+        self.unsupported.as_ref().is_none_or(|(lsn, _)| self.replayed_to() <= *lsn)
+    }
+
     /// The last checkpoint that native replay can reach, as far as summaries tell.
     pub fn handover(&self) -> Option<Checkpoint> {
         let in_reach = |checkpoint: &&Checkpoint| {
@@ -179,9 +189,10 @@ impl Survey {
         self.checkpoints.iter().rfind(in_reach).copied()
     }
 
-    /// Where to hand over instead of at `failed`, on the way to which the record at `lsn` turned out unsupported.
-    pub fn handover_before(&self, lsn: Lsn, failed: Checkpoint) -> Option<Checkpoint> {
-        self.checkpoints.iter().rfind(|checkpoint| checkpoint.redo <= lsn && **checkpoint < failed).copied()
+    /// Where to hand over once the record at `lsn` has turned out unsupported, on the way to `failed` or to a seal.
+    pub fn handover_before(&self, lsn: Lsn, failed: Option<Checkpoint>) -> Option<Checkpoint> {
+        let is_earlier = |it: &&Checkpoint| it.redo <= lsn && failed.is_none_or(|failed| **it < failed);
+        self.checkpoints.iter().rfind(is_earlier).copied()
     }
 
     /// Why the handover is not at the last checkpoint.

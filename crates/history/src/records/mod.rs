@@ -7,6 +7,7 @@ use std::ops::{Deref, Range, RangeInclusive};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pgreel_base::{Error, ErrorKind, Result, lock, parallel};
+use pgreel_redo::{Frame, Sorter};
 use pgreel_repo::wal::{Facts, StoredFile};
 use pgreel_wal::{Lsn, Reader, Record};
 
@@ -58,20 +59,61 @@ impl TimelineWal {
         numbers: RangeInclusive<u64>,
         consume: impl FnOnce(&mut dyn Iterator<Item = Result<WalPages>>) -> R,
     ) -> R {
-        let per_segment = self.cluster.segment_size().bytes().div_ceil(FRAME_SIZE) as usize;
+        let spare = Arc::new(Mutex::new(Vec::new()));
+        let decode = |file: &StoredFile, frame: usize, _| {
+            let mut pages = WalPages { bytes: lock(&spare).pop().unwrap_or_default(), spare: spare.clone() };
+            file.read_frame(frame, &mut pages.bytes).map(|()| pages)
+        };
+        self.each_frame(numbers, decode, consume)
+    }
+
+    /// Likewise, but for native replay: each piece comes sorted, and is decoded no further than that needs.
+    pub fn sorted_frames<R>(
+        &self,
+        numbers: RangeInclusive<u64>,
+        sorter: &Sorter,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Result<Frame>>) -> R,
+    ) -> R {
+        let spare = Mutex::new(Vec::new());
+        let decode = |file: &StoredFile, frame: usize, address: Lsn| {
+            let mut records = sorter.records(address, self.frame_len() as usize);
+            if let Some(edges) = file.read_records(frame, |lsn, end, bytes| records.push(lsn, end, bytes))? {
+                return Ok(records.finish(edges.head, edges.span, edges.tail));
+            }
+            drop(records);
+            let mut pages = lock(&spare).pop().unwrap_or_default();
+            file.read_frame(frame, &mut pages)?;
+            let sorted = sorter.pages(address, &pages);
+            lock(&spare).push(pages);
+            Ok(sorted)
+        };
+        self.each_frame(numbers, decode, consume)
+    }
+
+    /// How much WAL each piece holds.
+    pub fn frame_len(&self) -> u64 {
+        self.cluster.segment_size().bytes().min(FRAME_SIZE)
+    }
+
+    /// `decode` gets a segment, the number of one of its frames, and where that lies in the WAL.
+    fn each_frame<U: Send, R>(
+        &self,
+        numbers: RangeInclusive<u64>,
+        decode: impl Fn(&StoredFile, usize, Lsn) -> Result<U> + Sync,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Result<U>>) -> R,
+    ) -> R {
+        let size = self.cluster.segment_size();
         let items = numbers.flat_map(|number| {
             let opened = Arc::new(OnceLock::new());
-            (0..per_segment).map(move |frame| (number, frame, opened.clone()))
+            (0..size.bytes().div_ceil(FRAME_SIZE)).map(move |frame| (number, frame, opened.clone()))
         });
-        let spare = Arc::new(Mutex::new(Vec::new()));
-        let decode = |(number, frame, opened): (u64, usize, Arc<OnceLock<Arc<StoredFile>>>)| {
+        let work = |(number, frame, opened): (u64, u64, Arc<OnceLock<Arc<StoredFile>>>)| {
             if opened.get().is_none() {
                 let _ = opened.set(self.open(number)?);
             }
-            let mut pages = WalPages { bytes: lock(&spare).pop().unwrap_or_default(), spare: spare.clone() };
-            opened.wait().read_frame(frame, &mut pages.bytes).map(|()| pages)
+            decode(opened.wait(), frame as usize, Lsn(size.start_of(number).0 + frame * FRAME_SIZE))
         };
-        parallel::ordered(items, self.cluster.repository().transfers(), decode, consume)
+        parallel::ordered(items, self.cluster.repository().transfers(), work, consume)
     }
 }
 
@@ -86,12 +128,6 @@ impl Deref for WalPages {
 
     fn deref(&self) -> &[u8] {
         &self.bytes
-    }
-}
-
-impl AsRef<[u8]> for WalPages {
-    fn as_ref(&self) -> &[u8] {
-        self
     }
 }
 

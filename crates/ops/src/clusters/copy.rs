@@ -16,6 +16,14 @@ use pgreel_wal::{History, Lsn, Timeline};
 use super::WalEnd;
 use crate::datadir;
 
+/// The setting that marks a copy which lacks databases.
+pub(crate) const PARTIAL_COPY: &str = "pgreel_restore.partial";
+
+pub(crate) fn lacks_databases() -> Error {
+    refused!("this copy was restored with --database, so it can never archive or replace the original")
+        .with_hint("move its data with pg_dump, or restore the whole cluster.")
+}
+
 /// Where a server left the WAL that it was recovered from.
 pub(crate) struct Branch {
     /// Absent while it is still recovering.

@@ -1,7 +1,7 @@
 //! `drill --compare`: where to compare, and what a difference proves.
 //!
 //! A page image in the WAL covers every earlier mistake on its page. So copies are compared right after checkpoints at
-//! which native replay hands over, and at several of them.
+//! which native replay hands over, and at several of them. The last comparison is of a sealed copy.
 
 use anyhow::{Result, bail};
 use pgreel_base::{Error, refused};
@@ -47,7 +47,7 @@ pub(super) fn compare(
     // PostgreSQL would create a tablespace at the original's path.
     let end = survey.tablespaces.first().map_or(survey.reached, |(lsn, _)| *lsn);
     let from = |base, checkpoint: Checkpoint| {
-        (checkpoint.redo, Point { native: base, stock: base, timeline, end: checkpoint.end })
+        (checkpoint.redo, Point { native: base, stock: base, timeline, end: checkpoint.end, seals: false })
     };
 
     // Each with the redo pointer at which native replay hands over.
@@ -57,7 +57,7 @@ pub(super) fn compare(
             refused!("backup {} cannot be confirmed: it has no real or confirmed ancestor left", backup.id)
                 .with_hint("`pgreel backup` takes a real backup.")
         })?;
-        let own = Point { native: backup, stock: against, timeline, end: backup.end_lsn };
+        let own = Point { native: backup, stock: against, timeline, end: backup.end_lsn, seals: false };
         match own.compare(copies)? {
             Verdict::Equal { pages } => points.push(ComparedPoint { lsn: own.end, pages }),
             Verdict::Different(difference) => bail!(refute(copies, own, difference)),
@@ -68,9 +68,17 @@ pub(super) fn compare(
     }
     // The backup is now known to be what PostgreSQL makes of its ancestor, so PostgreSQL can start from it too.
     candidates.extend(handovers(&survey, end).map(|checkpoint| from(backup, checkpoint)));
-    let Some(&(last_handover, last)) = candidates.last() else {
-        tracing::warn!("nothing was compared: no WAL after this backup can be replayed both ways");
-        return Ok(None);
+    let sealed = |end| Point { native: backup, stock: backup, timeline, end, seals: true };
+    let can_seal = |end| survey.unsupported.as_ref().is_none_or(|(first, _)| end <= *first);
+    let at_end = match candidates.last() {
+        _ if can_seal(end) => Some((end, sealed(end))),
+        Some(&(handover, last)) => {
+            (end > last.end).then_some((handover, Point { seals: false, ..sealed(end) }))
+        }
+        None => {
+            tracing::warn!("nothing was compared: no WAL after this backup can be replayed both ways");
+            return Ok(None);
+        }
     };
     if end < survey.reached {
         tracing::warn!("the comparison stops at {end}, where a tablespace is created");
@@ -84,9 +92,15 @@ pub(super) fn compare(
         .filter(|(index, (handover, _))| spread.contains(index) || is_noted(*handover));
     let mut chosen: Vec<(Lsn, Point)> = chosen.map(|(_, candidate)| *candidate).collect();
     chosen.retain(|(_, point)| point.native.id == point.stock.id);
-    if end > last.end {
-        chosen.push((last_handover, Point { native: backup, stock: backup, timeline, end }));
+    // A difference that a sealed copy showed lies between checkpoints.
+    for found_at in noted.iter().map(|divergence| divergence.found_at) {
+        let is_new = candidates.iter().all(|(handover, _)| *handover != found_at);
+        if is_new && (backup.end_lsn..=end).contains(&found_at) && can_seal(found_at) {
+            candidates.push((found_at, sealed(found_at)));
+            chosen.extend((found_at < end).then(|| (found_at, sealed(found_at))));
+        }
     }
+    chosen.extend(at_end);
     let mut agreed = Vec::new();
     for &(handover, point) in &chosen {
         match point.compare(copies)? {

@@ -27,6 +27,7 @@ pub(super) struct Restored {
     home: PathBuf,
     pub data: PathBuf,
     pub base: Snapshot,
+    pub is_sealed: bool,
 }
 
 /// A pinned or monthly backup keeps only its own WAL, and is drilled as far as that goes.
@@ -53,7 +54,7 @@ impl Copies {
     }
 
     /// Unlike `restore`, this does not settle for PostgreSQL's replay when native replay fails.
-    pub(super) fn restore(&self, name: &str, plan: &Plan, replay: Replay) -> Result<Restored> {
+    pub(super) fn restore(&self, name: &str, plan: &Plan, replay: Replay, seals: bool) -> Result<Restored> {
         let home = self.place.copies.join(name);
         let (data, base) = (home.join("data"), Snapshot::open(&self.history.cluster, &plan.backup.id)?);
         let places = (0..).map(|index| home.join(format!("tablespace{index}")));
@@ -64,14 +65,14 @@ impl Copies {
             resources: Resources { replay, ..self.resources.clone() },
             ..restore::Request::default()
         };
-        let report = restore::carry_out(&self.history, plan, &base, &request, &*self.progress)?;
+        let report = restore::carry_out(&self.history, (plan, &base), &request, seals, &*self.progress)?;
         ensure!(
             !report.native_replay_failed,
             Error::new(ErrorKind::Failed, format!("native replay failed on backup {}", plan.backup.id))
                 .with_detail("The warning above says why. A restore would leave all the WAL to PostgreSQL.")
                 .with_hint("take a real backup. If the cause is no damaged page, please report it.")
         );
-        Ok(Restored { home, data, base })
+        Ok(Restored { home, data, base, is_sealed: report.sealed_timeline.is_some() })
     }
 
     pub(super) fn recover(&self, copy: &Restored, settings: &[(&str, &str)]) -> Result<Server> {

@@ -126,7 +126,9 @@ fn run(mut copies: Copies, chosen: &Plan, request: &Request) -> Result<Report> {
     let mut plan = copies.plan(backup, timeline, None)?;
     // PostgreSQL would create a tablespace at the original's path, so it must not get as far as one.
     let handover = plan.survey.handover().map_or(backup.start_lsn, |checkpoint| checkpoint.redo);
-    if let Some((lsn, path)) = plan.survey.tablespaces.iter().find(|(lsn, _)| *lsn >= handover) {
+    let late = plan.survey.tablespaces.iter().find(|(lsn, _)| *lsn >= handover);
+    let seals = late.is_some() && plan.survey.can_be_sealed();
+    if let Some((lsn, path)) = late.filter(|_| !seals) {
         tracing::warn!(
             "the drill stops at {lsn}, where the tablespace {} is created after the last checkpoint",
             path.display()
@@ -134,7 +136,7 @@ fn run(mut copies: Copies, chosen: &Plan, request: &Request) -> Result<Report> {
         plan = copies.plan(backup, timeline, Some(*lsn))?;
     }
     let begun = Instant::now();
-    let copy = copies.restore("copy", &plan, Replay::Native)?;
+    let copy = copies.restore("copy", &plan, Replay::Native, seals)?;
     let server = copies.recover(&copy, &[])?;
     let recovery_seconds = begun.elapsed().as_secs_f64();
 

@@ -1,7 +1,7 @@
 //! One comparison: two copies, recovered to the same record by native replay and by PostgreSQL alone.
 
 use anyhow::{Context, Result, ensure};
-use pgreel_base::{Error, ErrorKind, refused};
+use pgreel_base::{Error, ErrorKind, if_there, refused};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::Plan;
 use pgreel_redo::{Difference, Promotion};
@@ -24,6 +24,8 @@ pub(super) struct Point<'a> {
     pub timeline: Timeline,
     /// Everything before this position is replayed.
     pub end: Lsn,
+    /// Native replay goes all the way, and does not hand over at a checkpoint.
+    pub seals: bool,
 }
 
 /// Whatever keeps the two copies from being compared is an error, and no verdict.
@@ -59,8 +61,8 @@ impl Point<'_> {
             )
         );
         tracing::info!("comparing with PostgreSQL's replay at {}", self.end);
-        let native = copies.restore("native", &native_plan, Replay::Native)?;
-        let stock = copies.restore("postgres", &stock_plan, Replay::Postgres)?;
+        let native = copies.restore("native", &native_plan, Replay::Native, self.seals)?;
+        let stock = copies.restore("postgres", &stock_plan, Replay::Postgres, false)?;
         let verdict = self.judge(copies, &native, &stock, &stock_plan)?;
         native.remove()?;
         stock.remove()?;
@@ -75,10 +77,14 @@ impl Point<'_> {
         stock_plan: &Plan,
     ) -> Result<Verdict> {
         let logged = WalSettings::read(stock_plan, &stock.base.control)?;
-        let control = ControlFile::parse(&fs_err::read(native.data.join(ControlFile::PATH))?)?;
-        let label = BackupLabel::parse(&fs_err::read(native.data.join(BackupLabel::PATH))?)?;
+        let control_of = |copy: &Restored| {
+            anyhow::Ok(ControlFile::parse(&fs_err::read(copy.data.join(ControlFile::PATH))?)?)
+        };
+        let control = control_of(native)?;
+        let label = if_there(fs_err::read(native.data.join(BackupLabel::PATH)))?;
+        let label = label.map(|label| BackupLabel::parse(&label)).transpose()?;
         // The server replaces most of what pgreel wrote there, so that is checked before it starts.
-        if label != stock.base.label {
+        if let Some(label) = label.filter(|label| *label != stock.base.label) {
             let expected = control_at(&label, stock_plan, &stock.base.control, &logged)?;
             let differences = pgreel_redo::compare_control_files(&control, &expected);
             if !differences.is_empty() {
@@ -90,7 +96,20 @@ impl Point<'_> {
         let mut settings = logged.at_end().to_vec();
         settings.extend(wal_log_hints_changed.then_some(("wal_log_hints", "off")));
         settings.push(("fsync", "off"));
-        copies.recover(stock, &settings)?.stop()?;
+        // A promoted server takes this from its settings, and not from the WAL.
+        settings.push((
+            "full_page_writes",
+            if control.checkpoint().full_page_writes == 0 { "off" } else { "on" },
+        ));
+        let promoted = copies.recover(stock, &settings)?;
+        let at_promotion = control_of(stock)?;
+        promoted.stop()?;
+        if native.is_sealed {
+            let differences = pgreel_redo::compare_seal(control.checkpoint(), at_promotion.checkpoint());
+            if !differences.is_empty() {
+                return Ok(self.different(&differences, differences.len() as u64));
+            }
+        }
         match copies.recover(native, &settings) {
             Ok(server) => server.stop()?,
             // It has just replayed the same WAL on the other copy.

@@ -19,7 +19,7 @@ use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
-use crate::replay::replay;
+use crate::replay;
 use overlay::Overlay;
 
 #[derive(Debug, Serialize)]
@@ -70,11 +70,13 @@ fn roll_forward(
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
         let overlay = Overlay::new(cluster, &base, memory / 2);
-        match replay(wal, &base, checkpoint, &overlay, memory / 2, progress) {
+        let options = replay::options(&base, memory / 2);
+        match pgreel_redo::replay(&overlay, &options, |run| replay::hand_over(run, wal, checkpoint, progress))
+        {
             Ok(handover) => break (overlay, handover, checkpoint),
             Err(ref error @ RedoError::Unsupported { lsn, .. }) => {
                 tracing::warn!("the merge stops early: {error}");
-                next = survey.handover_before(lsn, checkpoint);
+                next = survey.handover_before(lsn, Some(checkpoint));
             }
             Err(error) => {
                 return Err(error).with_context(|| format!("cannot roll backup {} forward", parent.id));

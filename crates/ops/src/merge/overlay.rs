@@ -28,7 +28,7 @@ pub(super) struct Overlay<'a> {
     items: Mutex<BTreeMap<Vec<u8>, Item>>,
     /// Changed pages go into packs when there are this many.
     most_changed: usize,
-    /// ObjectEntry alone while they do, because a page cannot be read between leaving memory and its pack being stored.
+    /// Held alone while they do, because a page cannot be read between leaving memory and its pack being stored.
     storing: RwLock<()>,
     stored_bytes: AtomicU64,
 }
@@ -113,6 +113,14 @@ impl<'a> Overlay<'a> {
         }
     }
 
+    fn names_in(&self, directory: &str, is_wanted: fn(&Item) -> bool) -> Vec<String> {
+        let items = lock(&self.items);
+        let wanted = items.range(Self::below(directory)).filter(|(_, item)| is_wanted(item));
+        let names =
+            wanted.map(|(path, _)| String::from_utf8_lossy(&path[directory.len() + 1..]).into_owned());
+        names.filter(|name| !name.contains('/')).collect()
+    }
+
     /// The paths below a directory, at any depth.
     fn below(directory: &str) -> std::ops::Range<Vec<u8>> {
         // '0' is the byte after '/'.
@@ -138,10 +146,11 @@ impl Storage for Overlay<'_> {
     }
 
     fn list(&self, directory: &str) -> io::Result<Vec<String>> {
-        let items = lock(&self.items);
-        let files = items.range(Self::below(directory)).filter(|(_, item)| matches!(item, Item::File(_)));
-        let names = files.map(|(path, _)| String::from_utf8_lossy(&path[directory.len() + 1..]).into_owned());
-        Ok(names.filter(|name| !name.contains('/')).collect())
+        Ok(self.names_in(directory, |item| matches!(item, Item::File(_))))
+    }
+
+    fn list_directories(&self, directory: &str) -> io::Result<Vec<String>> {
+        Ok(self.names_in(directory, |item| matches!(item, Item::Folder(_))))
     }
 
     fn make_directory(&self, path: &str) -> io::Result<()> {

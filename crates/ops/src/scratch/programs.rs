@@ -20,7 +20,7 @@ impl Programs {
     pub(crate) fn find(major: Major, chosen: Option<&Path>) -> Result<Programs> {
         if rustix::process::geteuid().is_root() {
             return Err(refused!("PostgreSQL does not run as root")
-                .with_hint("run this as its user, as in `sudo -u postgres pgreel drill`."));
+                .with_hint("run this as its user, as in `sudo -u postgres pgreel …`."));
         }
         let path = std::env::var_os("PATH").unwrap_or_default();
         let usual = [

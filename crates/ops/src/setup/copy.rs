@@ -1,6 +1,6 @@
 //! Asking a running server where it left the WAL that it was recovered from.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use pgreel_base::unless_lost;
 use pgreel_client::Connection;
@@ -8,11 +8,15 @@ use pgreel_history::ClusterHistory;
 use pgreel_repo::Cluster;
 use pgreel_wal::{FileName, History, SegmentName};
 
-use crate::clusters::copy::{Branch, ensure_original_has_ended, timeline_is_taken};
+use crate::clusters::copy::{
+    Branch, PARTIAL_COPY, ensure_original_has_ended, lacks_databases, timeline_is_taken,
+};
 use crate::session::{read_file, setting};
 
 /// Fails if the server would archive beside the primary that it was copied from.
 pub(super) fn ensure_not_a_copy(session: &mut Connection, cluster: &Cluster) -> Result<()> {
+    let mark = session.query_value("select current_setting($1, true)", &[PARTIAL_COPY])?;
+    ensure!(mark.is_none_or(|mark| mark.is_empty()), lacks_databases());
     let archive = ClusterHistory::take(cluster)?;
     let branch = match session.parameter("in_hot_standby") == Some("on") {
         true => branch_of_recovery(session)?,

@@ -11,7 +11,9 @@ enum Agreement {
     Always,
     /// PostgreSQL takes this from the checkpoint that it starts at, and may ignore it in those that it replays.
     UnlessStale,
-    /// It says when, where and with which settings the server wrote the checkpoint. The WAL does not decide that.
+    /// It agrees where recovery ends, and then follows what the server does.
+    AtPromotion,
+    /// The WAL does not decide it.
     Never,
 }
 
@@ -19,12 +21,13 @@ type Field = (&'static str, Agreement, fn(&FullCheckpoint) -> u64);
 
 /// By the names that `pg_controldata` prints.
 const CHECKPOINT_FIELDS: &[Field] = &[
-    ("REDO location", Agreement::Never, |it| it.redo.get()),
+    ("REDO location", Agreement::AtPromotion, |it| it.redo.get()),
     ("TimeLineID", Agreement::Never, |it| it.timeline.get().into()),
-    ("PrevTimeLineID", Agreement::Never, |it| it.previous_timeline.get().into()),
+    ("PrevTimeLineID", Agreement::AtPromotion, |it| it.previous_timeline.get().into()),
     ("time of the checkpoint", Agreement::Never, |it| it.time.get().cast_unsigned()),
     ("full_page_writes", Agreement::Always, |it| it.full_page_writes.into()),
-    ("logical decoding", Agreement::Never, |it| it.logical_decoding.into()),
+    ("the checkpoint's wal_level", Agreement::Always, |it| it.wal_level.get().into()),
+    ("logical decoding", Agreement::AtPromotion, |it| it.logical_decoding.into()),
     ("NextXID", Agreement::Always, |it| it.next_xid.get()),
     ("NextOID", Agreement::Always, |it| it.next_oid.get().into()),
     ("NextMultiXactId", Agreement::Always, |it| it.next_multi.get().into()),
@@ -73,6 +76,17 @@ fn named_fields(control: &ControlFile) -> Vec<(&'static str, u64)> {
     fields
 }
 
+/// How a seal differs from the checkpoint with which PostgreSQL ended recovery at the same record. Only the time and the
+/// number of the new timeline are not compared. Both must have begun with the same backup.
+pub fn compare_seal(seal: &FullCheckpoint, stock: &FullCheckpoint) -> Vec<Difference> {
+    let compared = CHECKPOINT_FIELDS.iter().filter(|(_, agreement, _)| *agreement != Agreement::Never);
+    let different = compared.filter(|(_, _, read)| read(seal) != read(stock));
+    different
+        .map(|&(name, _, read)| Mismatch::Field { name, native: read(seal), stock: read(stock) })
+        .map(|mismatch| Difference { path: ControlFile::PATH.to_owned(), mismatch })
+        .collect()
+}
+
 /// How the shutdown checkpoints of two promoted servers differ. `handover` is the last checkpoint record that native
 /// replay took in.
 pub(super) fn compare_shutdown_checkpoints(
@@ -85,7 +99,7 @@ pub(super) fn compare_shutdown_checkpoints(
         let may_differ = match agreement {
             Agreement::Always => false,
             Agreement::UnlessStale => read(native) == read(handover),
-            Agreement::Never => true,
+            Agreement::AtPromotion | Agreement::Never => true,
         };
         if read(native) != read(stock) && !may_differ {
             mismatches.push(Mismatch::Field { name, native: read(native), stock: read(stock) });
@@ -108,7 +122,7 @@ mod tests {
             CHECKPOINT_FIELDS.iter().any(|(_, _, read)| read(&checkpoint) != 0)
         };
         let unread: Vec<usize> = (0..size_of::<FullCheckpoint>()).filter(|index| !is_read(index)).collect();
-        // Padding, and a copy of the setting `wal_level`.
-        assert_eq!(unread, (17..24).chain(25..32).chain(92..96).collect::<Vec<_>>());
+        // Padding.
+        assert_eq!(unread, (17..20).chain(25..32).chain(92..96).collect::<Vec<_>>());
     }
 }

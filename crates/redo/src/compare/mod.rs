@@ -15,7 +15,7 @@ use pgreel_wal::Fork;
 use pgreel_wal::typed::xlog::FullCheckpoint;
 
 use crate::error::{At, RedoError};
-pub use control::compare_control_files;
+pub use control::{compare_control_files, compare_seal};
 use exemptions::Case;
 pub use exemptions::FLAGGED_BY_EARLIER_MERGE;
 
@@ -107,7 +107,7 @@ pub fn compare(native: &Path, stock: &Path, minor: u32) -> Result<Comparison, Re
 #[derive(Clone, Copy, Debug)]
 pub struct Promotion {
     pub minor: u32,
-    /// The checkpoint record at which native replay handed over.
+    /// The checkpoint record at which native replay handed over, or its seal.
     pub handover: FullCheckpoint,
     /// `wal_log_hints` changes in the WAL, so the servers ran with it off. Native replay follows the WAL, and
     /// PostgreSQL its own setting.

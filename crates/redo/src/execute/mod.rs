@@ -5,11 +5,11 @@ mod page_run;
 
 use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use pgreel_datadir::{ControlFile, Layout, PAGE_SIZE, page as header};
 use pgreel_wal::{Fork, RelFile};
 
-use crate::arena::Arena;
 use crate::batch::{Batch, PageRunWork, RUN_PAGES, RelationWork, Step};
 use crate::error::At;
 use crate::free_space::{self, LEVELS, SLOTS};
@@ -28,6 +28,7 @@ pub(crate) struct Executor<'a> {
     /// in order only if the truncation or the drop follows before the backup's end.
     missing: Vec<Missing>,
     batches: u64,
+    serial: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -45,18 +46,19 @@ impl<'a> Executor<'a> {
             workers: (0..workers).map(|_| Worker::new()).collect(),
             missing: Vec::new(),
             batches: 0,
+            serial: Duration::ZERO,
         }
     }
 
     pub fn statistics(&self) -> Statistics {
-        let mut statistics = Statistics { batches: self.batches, ..Statistics::default() };
+        let mut statistics =
+            Statistics { batches: self.batches, serial: self.serial, ..Statistics::default() };
         self.workers.iter().for_each(|worker| statistics += &worker.statistics);
         statistics
     }
 
-    /// Returns the batch's memory for reuse.
-    pub fn run(&mut self, batch: Batch) -> Result<Arena, RedoError> {
-        let files = self.files;
+    pub fn run(&mut self, batch: Batch) -> Result<(), RedoError> {
+        let (files, begun) = (self.files, Instant::now());
         self.batches += 1;
         self.forget_missing(&batch);
         batch.steps.iter().flatten().try_for_each(|step| files.take_step(step))?;
@@ -66,11 +68,12 @@ impl<'a> Executor<'a> {
             let rel = |number| RelFile { tablespace, database, number };
             relations.extend(work.relations.iter().map(|(&number, work)| (rel(number), work)));
         }
+        let runs = files.runs(&relations, &batch.runs, self.workers.len());
+        self.serial += begun.elapsed();
         share_out(&mut self.workers, &relations, |_, &(rel, work)| files.resize(rel, work, &batch.runs))?;
 
-        let runs = files.runs(&relations, &batch.runs, self.workers.len());
         let shared = Shared {
-            records: &batch.records,
+            pieces: &batch.pieces,
             context: Context { major: files.layout.major, hint_bits_logged: batch.flags.hint_bits_logged },
             checksums: files.checksums,
             last: batch.flags.last,
@@ -91,8 +94,7 @@ impl<'a> Executor<'a> {
 
         ratings.sort_unstable();
         let by_relation: Vec<_> = ratings.chunk_by(|a, b| a.0 == b.0).collect();
-        share_out(&mut self.workers, &by_relation, |_, ratings| files.record_free_space(ratings))?;
-        Ok(batch.records)
+        share_out(&mut self.workers, &by_relation, |_, ratings| files.record_free_space(ratings))
     }
 
     /// Forgets the missing pages of earlier batches that this one drops or cuts off.
@@ -168,14 +170,15 @@ impl<'a> Files<'a> {
                 runs.extend(work.runs.iter().map(|(number, &index)| PageRun {
                     files: self.of(rel, fork),
                     first: number * RUN_PAGES,
-                    changes: &all[index].changes,
+                    parts: &all[index].parts,
+                    size: all[index].size,
                     heap: work.heap,
                 }));
             }
         }
-        let large = runs.iter().map(|run| run.changes.len()).sum::<usize>() / (16 * workers) + 1;
+        let large = runs.iter().map(|run| run.size).sum::<usize>() / (16 * workers) + 1;
         runs.sort_unstable_by_key(|run| {
-            (Reverse(run.changes.len() / large), run.files.rel, run.files.fork, run.first)
+            (Reverse(run.size / large), run.files.rel, run.files.fork, run.first)
         });
         runs
     }

@@ -1,15 +1,16 @@
 //! Replays the changes to one run of pages.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use pgreel_datadir::PAGE_SIZE;
 use pgreel_datadir::page::{self as header, Page};
 use pgreel_wal::{Fork, Lsn, RelFile};
 
 use super::fork::{ForkFiles, Segment};
-use crate::arena::Arena;
-use crate::batch::{Action, Change, Needs, RUN_PAGES};
+use crate::batch::{Action, Change, Needs, Part, RUN_PAGES};
 use crate::page::{self, Context, visibility};
+use crate::sort::Sorted;
 use crate::{RedoError, Statistics, free_space};
 
 /// A run's records lie far apart in memory, so each is asked for this many changes before its turn.
@@ -18,13 +19,14 @@ const LOOKAHEAD: usize = 12;
 pub(super) struct PageRun<'a> {
     pub files: ForkFiles<'a>,
     pub first: u32,
-    pub changes: &'a [Change],
+    pub parts: &'a [Part],
+    pub size: usize,
     pub heap: bool,
 }
 
 /// What is the same for all runs of a batch.
 pub(super) struct Shared<'a> {
-    pub records: &'a Arena,
+    pub pieces: &'a [Arc<Sorted>],
     pub context: Context,
     pub checksums: bool,
     pub last: bool,
@@ -46,6 +48,8 @@ struct Pages([Page; RUN_PAGES as usize]);
 /// One thread's buffer, and what it has to report.
 pub(super) struct Worker {
     pages: Box<Pages>,
+    /// The changes to the current run in order, each with its piece.
+    changes: Vec<(u32, Change)>,
     pub statistics: Statistics,
     pub missing: Vec<Missing>,
     /// The free space on each heap page that was written.
@@ -55,14 +59,38 @@ pub(super) struct Worker {
 impl Worker {
     pub fn new() -> Self {
         let pages = Box::new(Pages([[0; PAGE_SIZE]; RUN_PAGES as usize]));
-        Self { pages, statistics: Statistics::default(), missing: Vec::new(), ratings: Vec::new() }
+        Self {
+            pages,
+            changes: Vec::new(),
+            statistics: Statistics::default(),
+            missing: Vec::new(),
+            ratings: Vec::new(),
+        }
     }
 
     pub fn replay(&mut self, run: &PageRun, shared: &Shared) -> Result<(), RedoError> {
+        let mut changes = std::mem::take(&mut self.changes);
+        changes.clear();
+        for part in run.parts {
+            match part {
+                Part::Sorted { piece, changes: range, pages } => {
+                    let all =
+                        &shared.pieces[*piece as usize].changes[range.start as usize..range.end as usize];
+                    changes.extend(all.iter().filter(|it| it.page < *pages).map(|change| (*piece, *change)));
+                }
+                Part::Single(change) => changes.push((0, *change)),
+            }
+        }
+        let result = self.apply(run, &changes, shared);
+        self.changes = changes;
+        result
+    }
+
+    fn apply(&mut self, run: &PageRun, changes: &[(u32, Change)], shared: &Shared) -> Result<(), RedoError> {
         // For each page, the last change that replaces it whole. Everything before that is moot.
         let mut starts = [0; RUN_PAGES as usize];
         let (mut touched, mut replaced) = (0u64, 0u64);
-        for (index, change) in run.changes.iter().enumerate() {
+        for (index, (_, change)) in changes.iter().enumerate() {
             touched |= 1 << change.page;
             if let Action::Redo { needs: Needs::Nothing, .. } = change.action {
                 replaced |= 1 << change.page;
@@ -75,11 +103,11 @@ impl Worker {
 
         // The whole run fits the processor's cache, so there is nothing to gain from sorting by page.
         let (mut dirty, mut missing) = (0u64, 0u64);
-        for (index, change) in run.changes.iter().enumerate() {
-            if let Some(&Change { action: Action::Redo { record, .. }, .. }) =
-                run.changes.get(index + LOOKAHEAD)
+        for (index, (piece, change)) in changes.iter().enumerate() {
+            if let Some(&(piece, Change { action: Action::Redo { record, .. }, .. })) =
+                changes.get(index + LOOKAHEAD)
             {
-                shared.records.prefetch(record);
+                shared.pieces[piece as usize].records.prefetch(record);
             }
             if index < starts[usize::from(change.page)] {
                 continue;
@@ -89,7 +117,7 @@ impl Worker {
             self.statistics.changes_applied += 1;
             match change.action {
                 Action::Redo { record, block_id, needs } => {
-                    let record = shared.records.get(record);
+                    let record = shared.pieces[*piece as usize].records.get(record);
                     if needs == Needs::Page && header::is_new(page) {
                         if missing & bit == 0 {
                             let ForkFiles { rel, fork, .. } = run.files;

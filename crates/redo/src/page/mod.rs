@@ -2,7 +2,7 @@
 //!
 //! No redo routine of PostgreSQL reads one page to compute another, so each block of a record can be replayed
 //! alone, on any thread. [`inspect`] says which blocks a record changes and [`apply`] changes one of them. Both
-//! run the same routine, one for each kind of record, and so cannot disagree: see [`pass`].
+//! run the same routine, one for each kind of record, and so cannot disagree: see `pass`.
 //!
 //! A page comes out byte for byte as PostgreSQL's replay leaves it, including the stale bytes in its free space.
 //! That is what lets the two be compared without masking anything.
@@ -22,7 +22,7 @@ mod sequence;
 mod slotted;
 mod spgist;
 mod tuple;
-pub(crate) mod visibility;
+pub mod visibility;
 
 use pgreel_datadir::PAGE_SIZE;
 use pgreel_wal::{Major, Record, RelFile, Rmgr};
@@ -33,7 +33,7 @@ use slotted::Page;
 
 /// Something that replaying a record does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effect {
+pub enum Effect {
     /// [`apply`] must be called for the block reference `id`.
     Block { id: u8, action: Action },
     /// [`visibility::clear`] must be called on a map page that the record does not reference, even when the work
@@ -45,7 +45,7 @@ pub(crate) enum Effect {
 
 /// How a record depends on the earlier contents of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Action {
+pub enum Action {
     /// Not at all: earlier work on the page is moot, and the fork grows to hold it.
     Replace,
     /// The page must exist and be valid.
@@ -56,21 +56,17 @@ pub(crate) enum Action {
 
 /// What redo must know about the cluster.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Context {
-    pub(crate) major: Major,
+pub struct Context {
+    pub major: Major,
     /// Whether data checksums or `wal_log_hints` are on.
-    pub(crate) hint_bits_logged: bool,
+    pub hint_bits_logged: bool,
 }
 
 /// Checks a record's kind, flags, block references and lengths, and reports its effects in order.
 ///
 /// Effects may be reported before an error is found. They must then not be carried out.
 #[inline]
-pub(crate) fn inspect(
-    record: &Record,
-    major: Major,
-    effects: &mut impl FnMut(Effect),
-) -> Result<(), Unsupported> {
+pub fn inspect(record: &Record, major: Major, effects: &mut impl FnMut(Effect)) -> Result<(), Unsupported> {
     Redo::with(record, major, Inspect(effects), |redo| {
         run(redo)?;
         redo.check_all_blocks_seen()
@@ -80,7 +76,7 @@ pub(crate) fn inspect(
 /// Replays one block of a record that [`inspect`] accepted. Leaves the page's checksum to the caller.
 ///
 /// After an error the page's contents are unspecified.
-pub(crate) fn apply(
+pub fn apply(
     record: &Record,
     block_id: u8,
     page: &mut [u8; PAGE_SIZE],

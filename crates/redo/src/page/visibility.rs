@@ -3,21 +3,21 @@
 use super::PAGE_SIZE;
 use super::slotted::{HEADER_SIZE, Page};
 
-pub(crate) const ALL_VISIBLE: u8 = 0x01;
-pub(crate) const ALL_FROZEN: u8 = 0x02;
-pub(crate) const BOTH_BITS: u8 = ALL_VISIBLE | ALL_FROZEN;
+pub const ALL_VISIBLE: u8 = 0x01;
+pub const ALL_FROZEN: u8 = 0x02;
+pub const BOTH_BITS: u8 = ALL_VISIBLE | ALL_FROZEN;
 
-pub(crate) const HEAP_BLOCKS_PER_PAGE: u32 = (PAGE_SIZE - HEADER_SIZE) as u32 * 4;
+pub const HEAP_BLOCKS_PER_PAGE: u32 = (PAGE_SIZE - HEADER_SIZE) as u32 * 4;
 
 /// The map page that covers a heap block.
-pub(crate) fn map_block(heap_block: u32) -> u32 {
+pub fn map_block(heap_block: u32) -> u32 {
     heap_block / HEAP_BLOCKS_PER_PAGE
 }
 
 /// Clears some of a heap block's bits on the map page that covers it, and says whether any was set.
 ///
 /// A page of zeros is initialised first. The page's LSN is neither tested nor changed.
-pub(crate) fn clear(page: &mut [u8; PAGE_SIZE], heap_block: u32, bits: u8) -> bool {
+pub fn clear(page: &mut [u8; PAGE_SIZE], heap_block: u32, bits: u8) -> bool {
     let (byte, shift) = locate(page, heap_block);
     let set = page[byte] & (bits & BOTH_BITS) << shift;
     page[byte] ^= set;
@@ -34,7 +34,7 @@ pub(super) fn set(page: &mut [u8; PAGE_SIZE], heap_block: u32, bits: u8) -> bool
 
 /// Clears the bits of `heap_blocks` and all later blocks on page `map_block(heap_blocks)`, when the heap is cut to
 /// that length. It is needed only if the page survives: if `heap_blocks` is not its first block.
-pub(crate) fn truncate(page: &mut [u8; PAGE_SIZE], heap_blocks: u32) {
+pub fn truncate(page: &mut [u8; PAGE_SIZE], heap_blocks: u32) {
     let (byte, shift) = locate(page, heap_blocks);
     page[byte] &= (1 << shift) - 1;
     page[byte + 1..].fill(0);

@@ -3,6 +3,7 @@
 //! This is little work, and its files are apart from those of batches, so the scanner does it record by record.
 
 mod commit_time;
+mod counters;
 mod multixact;
 mod origins;
 mod prepared;
@@ -11,15 +12,17 @@ mod slru;
 use pgreel_datadir::{ControlFile, PAGE_SIZE};
 use pgreel_wal::typed::xact::Outcome;
 use pgreel_wal::typed::xlog::FullCheckpoint;
-use pgreel_wal::{Major, Record, Rmgr, Xid};
+use pgreel_wal::{Major, Record, Rmgr, Timeline};
 
 use crate::error::{At, RedoError, wrong_length};
 use crate::storage::Storage;
 use commit_time::CommitTimes;
 pub(crate) use commit_time::ENTRIES_PER_PAGE as COMMIT_TIMES_PER_PAGE;
+use counters::Counters;
 use multixact::MultiXacts;
 use origins::Origins;
 use prepared::Prepared;
+pub use prepared::database_of_prepared;
 use slru::Slru;
 pub(crate) use slru::{PAGES_PER_SEGMENT, precedes};
 
@@ -30,8 +33,6 @@ const TRUNCATE: u8 = 0x10;
 const STATUSES_PER_PAGE: u32 = PAGE_SIZE as u32 * 4;
 const COMMITTED: u8 = 1;
 const ABORTED: u8 = 2;
-
-const FIRST_NORMAL_XID: u32 = 3;
 
 pub(crate) fn supports(rmgr: Rmgr, kind: u8) -> bool {
     match rmgr {
@@ -50,13 +51,15 @@ pub(crate) struct State<'a> {
     multixacts: MultiXacts<'a>,
     origins: Origins,
     prepared: Prepared<'a>,
-    /// Known from the WAL alone, since the backup's control file can be from any time during the backup.
-    next_xid: Option<u32>,
-    seen_checkpoint: bool,
+    pub counters: Counters,
 }
 
 impl<'a> State<'a> {
-    pub fn load(storage: &'a dyn Storage, control: &ControlFile) -> Result<Self, RedoError> {
+    pub fn load(
+        storage: &'a dyn Storage,
+        control: &ControlFile,
+        timeline: Timeline,
+    ) -> Result<Self, RedoError> {
         Ok(Self {
             storage,
             major: control.major(),
@@ -65,39 +68,32 @@ impl<'a> State<'a> {
             multixacts: MultiXacts::new(storage, control.major()),
             origins: Origins::load(storage)?,
             prepared: Prepared::load(storage)?,
-            next_xid: None,
-            seen_checkpoint: false,
+            counters: Counters::new(control.major(), timeline),
         })
     }
 
-    #[inline]
-    pub fn saw_xid(&mut self, Xid(xid): Xid) {
-        if xid >= FIRST_NORMAL_XID {
-            self.advance_next_xid(xid.checked_add(1).unwrap_or(FIRST_NORMAL_XID));
-        }
-    }
-
-    #[inline]
-    fn advance_next_xid(&mut self, next: u32) {
-        if self.next_xid.is_none_or(|known| precedes(known, next)) {
-            self.next_xid = Some(next);
-        }
-    }
-
     pub fn checkpoint(&mut self, checkpoint: &FullCheckpoint, shutdown: bool) -> Result<(), RedoError> {
-        let next = checkpoint.next_xid.get() as u32;
-        if shutdown {
-            self.next_xid = Some(next);
+        if !self.counters.has_seen_checkpoint() {
+            self.commit_times.start(checkpoint)?;
         }
-        self.advance_next_xid(next);
-        if !std::mem::replace(&mut self.seen_checkpoint, true) {
-            self.commit_times.start(next)?;
-        }
+        self.counters.checkpoint(checkpoint, shutdown);
         Ok(())
     }
 
+    /// What a server would write that ended recovery now, but for the position, the new timeline and the time.
+    pub fn shutdown_checkpoint(&self, control: &ControlFile) -> Result<FullCheckpoint, RedoError> {
+        let checkpoint = self.counters.to_checkpoint();
+        let mut checkpoint =
+            checkpoint.ok_or_else(|| RedoError::Plan("the WAL lacks the backup's checkpoint".to_owned()))?;
+        (checkpoint.oldest_commit_ts_xid, checkpoint.newest_commit_ts_xid) = self.commit_times.range();
+        if self.major.checkpoints_have_wal_level() {
+            checkpoint.wal_level = control.parameters().wal_level;
+        }
+        Ok(checkpoint)
+    }
+
     pub fn track_commit_times(&mut self, track: bool) -> Result<(), RedoError> {
-        self.commit_times.track(track, self.next_xid)
+        self.commit_times.track(track, self.counters.next_xid)
     }
 
     #[inline]
@@ -105,7 +101,7 @@ impl<'a> State<'a> {
         let status = if outcome.committed { COMMITTED } else { ABORTED };
         let time = outcome.origin.map_or(outcome.time, |(_, time)| time);
         for xid in [outcome.xid].into_iter().chain(outcome.subtransactions()) {
-            self.saw_xid(xid);
+            self.counters.saw_xid(xid);
             let page = self.statuses.edit(xid.0 / STATUSES_PER_PAGE)?;
             let (byte, shift) = (&mut page[(xid.0 % STATUSES_PER_PAGE / 4) as usize], xid.0 % 4 * 2);
             *byte = *byte & !(3 << shift) | status << shift;
@@ -123,7 +119,7 @@ impl<'a> State<'a> {
     }
 
     pub fn prepare(&mut self, record: &Record) -> Result<(), RedoError> {
-        let remote = self.prepared.add(record)?;
+        let remote = self.prepared.add(record, &mut self.counters)?;
         if let Some(origin) = record.origin() {
             self.origins.advance(origin, remote, false);
         }
@@ -137,17 +133,16 @@ impl<'a> State<'a> {
             (Rmgr::CLOG, ZERO_PAGE) => self.statuses.zero(page(0)?),
             (Rmgr::CLOG, _) => self.statuses.truncate(page(8)?, STATUSES_PER_PAGE),
             (Rmgr::COMMIT_TS, ZERO_PAGE) => self.commit_times.zero(page(0)?),
-            (Rmgr::COMMIT_TS, _) => self.commit_times.truncate(page(4)?),
-            (Rmgr::MULTIXACT, _) => {
-                let members = self.multixacts.redo(record)?;
-                members.for_each(|xid| self.saw_xid(xid));
-                Ok(())
+            (Rmgr::COMMIT_TS, _) => {
+                let oldest = record.main_data().last_chunk().ok_or_else(|| wrong_length(record))?;
+                self.commit_times.truncate(page(4)?, u32::from_le_bytes(*oldest))
             }
+            (Rmgr::MULTIXACT, _) => self.multixacts.redo(record, &mut self.counters),
             _ => self.origins.redo(record),
         }
     }
 
-    /// Writes out what a restartpoint at `checkpoint` would.
+    /// Writes out what `checkpoint` would.
     pub fn finish(mut self, checkpoint: &FullCheckpoint) -> Result<(), RedoError> {
         self.statuses.flush()?;
         self.commit_times.flush()?;

@@ -5,6 +5,7 @@ use pgreel_wal::{Major, Record, Xid};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
+use super::counters::Counters;
 use super::page_number;
 use super::slru::{PAGES_PER_SEGMENT, Slru};
 use crate::error::{RedoError, wrong_length};
@@ -104,12 +105,7 @@ impl<'a> MultiXacts<'a> {
         }
     }
 
-    /// Returns the transactions that the record names.
-    pub fn redo<'r>(
-        &mut self,
-        record: &Record<'r>,
-    ) -> Result<impl Iterator<Item = Xid> + use<'r>, RedoError> {
-        let mut named: &[Member] = &[];
+    pub fn redo(&mut self, record: &Record, counters: &mut Counters) -> Result<(), RedoError> {
         match record.kind() {
             ZERO_OFFSETS_PAGE => {
                 let page = page_number(record, self.major, 0)?;
@@ -126,11 +122,14 @@ impl<'a> MultiXacts<'a> {
                 }
                 self.store_offsets(&create)?;
                 self.store_members(record, &create)?;
-                named = create.members;
+                create.members.iter().for_each(|member| counters.saw_xid(Xid(member.xid.get())));
+                // Up to 18 the counter may rest at zero, which is no multixact, after it has wrapped around.
+                let next = create.id.wrapping_add(1).max(self.major.has_full_multixact_offsets().into());
+                counters.saw_multixact(next, self.advance(create.offset, create.members.len()));
             }
-            _ => self.truncate(record)?,
+            _ => self.truncate(record, counters)?,
         }
-        Ok(named.iter().map(|member| Xid(member.xid.get())))
+        Ok(())
     }
 
     pub fn flush(&mut self) -> Result<(), RedoError> {
@@ -197,15 +196,15 @@ impl<'a> MultiXacts<'a> {
         Ok(())
     }
 
-    fn truncate(&mut self, record: &Record) -> Result<(), RedoError> {
+    fn truncate(&mut self, record: &Record, counters: &mut Counters) -> Result<(), RedoError> {
         let segment_of = |offset| members_page(record, offset).map(|page| page / PAGES_PER_SEGMENT);
-        let oldest_id = if self.major.has_full_multixact_offsets() {
+        let (oldest_id, database) = if self.major.has_full_multixact_offsets() {
             let truncate =
                 FullTruncate::ref_from_bytes(record.main_data()).map_err(|_| wrong_length(record))?;
             // The oldest member may not exist yet, so the page of the one before it stays.
             let first_kept = segment_of(truncate.oldest_offset.get().saturating_sub(1))?;
             self.members.remove_segments(|segment| segment < first_kept)?;
-            truncate.oldest_id
+            (truncate.oldest_id, truncate.database)
         } else {
             let truncate =
                 NarrowTruncate::ref_from_bytes(record.main_data()).map_err(|_| wrong_length(record))?;
@@ -213,8 +212,9 @@ impl<'a> MultiXacts<'a> {
             let from = segment_of(truncate.old_oldest_offset.get().into())?;
             let to = segment_of(truncate.oldest_offset.get().into())?;
             self.members.remove_segments(|segment| segment.wrapping_sub(from) < to.wrapping_sub(from))?;
-            truncate.oldest_id
+            (truncate.oldest_id, truncate.database)
         };
+        counters.truncate_multixacts(oldest_id.get(), database.get());
 
         // The oldest multixact may not exist yet, so the page of the one before it stays.
         let previous = match oldest_id.get() {

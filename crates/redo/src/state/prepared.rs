@@ -5,9 +5,10 @@
 
 use pgreel_wal::{Lsn, Major, Record, Xid, crc32c};
 use rustc_hash::FxHashMap;
-use zerocopy::little_endian::{I64, U32, U64};
+use zerocopy::little_endian::{I64, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
+use super::counters::Counters;
 use crate::error::{At, RedoError, wrong_length};
 use crate::storage::{Storage, write_file};
 
@@ -25,9 +26,17 @@ struct Header {
     database: U32,
     time: I64,
     owner: U32,
-    counts: [U32; 7],
+    subtransactions: U32,
+    other_counts: [U32; 5],
+    invalidates_caches: [u8; 2],
+    name_len: U16,
     origin_lsn: U64,
     origin_time: I64,
+}
+
+/// The database of the transaction that a file in `pg_twophase` is about.
+pub fn database_of_prepared(file: &[u8]) -> Option<u32> {
+    Header::ref_from_prefix(file).ok().map(|(header, _)| header.database.get())
 }
 
 pub(super) struct Prepared<'a> {
@@ -51,12 +60,18 @@ impl<'a> Prepared<'a> {
     }
 
     /// Returns the transaction's position on the node that it was replicated from.
-    pub fn add(&mut self, record: &Record) -> Result<Lsn, RedoError> {
+    pub fn add(&mut self, record: &Record, counters: &mut Counters) -> Result<Lsn, RedoError> {
         let data = record.main_data();
-        let (header, _) = Header::ref_from_prefix(data).map_err(|_| wrong_length(record))?;
+        let (header, rest) = Header::ref_from_prefix(data).map_err(|_| wrong_length(record))?;
         if header.magic != MAGIC || header.length.get() as usize != data.len() + 4 {
             return Err(RedoError::unsupported(record, "its header is of an unknown form"));
         }
+        // A subtransaction that changed only unlogged tables is named nowhere else.
+        let list = rest.get(usize::from(header.name_len.get()).next_multiple_of(8)..).unwrap_or_default();
+        let (subtransactions, _) =
+            <[U32]>::ref_from_prefix_with_elems(list, header.subtransactions.get() as usize)
+                .map_err(|_| wrong_length(record))?;
+        subtransactions.iter().for_each(|xid| counters.saw_xid(Xid(xid.get())));
         // The backup may have caught this transaction's file, and even caught it half written.
         let xid = Xid(header.xid.get());
         self.resolve(xid)?;

@@ -47,6 +47,22 @@ impl<'a> Directory<'a> {
         Ok(Box::new(OpenFile { file, path: path.to_owned(), writeback: &self.writeback }))
     }
 
+    fn names_in(
+        &self,
+        directory: &str,
+        is_wanted: fn(&fs::DirEntry) -> io::Result<bool>,
+    ) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in if_present(fs::read_dir(self.root.join(directory)))?.into_iter().flatten() {
+            let entry = entry?;
+            if is_wanted(&entry)? {
+                // PostgreSQL's own names are ASCII.
+                names.extend(entry.file_name().into_string().ok());
+            }
+        }
+        Ok(names)
+    }
+
     fn link(&self, oid: u32) -> PathBuf {
         self.root.join(format!("pg_tblspc/{oid}"))
     }
@@ -78,15 +94,11 @@ impl Storage for Directory<'_> {
     }
 
     fn list(&self, directory: &str) -> io::Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in if_present(fs::read_dir(self.root.join(directory)))?.into_iter().flatten() {
-            let entry = entry?;
-            if entry.file_type()?.is_file() {
-                // PostgreSQL's own names are ASCII.
-                names.extend(entry.file_name().into_string().ok());
-            }
-        }
-        Ok(names)
+        self.names_in(directory, |entry| Ok(entry.file_type()?.is_file()))
+    }
+
+    fn list_directories(&self, directory: &str) -> io::Result<Vec<String>> {
+        self.names_in(directory, |entry| Ok(entry.path().is_dir() && entry.file_name() != "lost+found"))
     }
 
     fn make_directory(&self, path: &str) -> io::Result<()> {

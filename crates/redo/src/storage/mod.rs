@@ -6,6 +6,7 @@ mod writeback;
 use std::io;
 
 pub use directory::Directory;
+pub use writeback::Writeback;
 
 /// A data directory, or something that stands in for one.
 ///
@@ -24,6 +25,9 @@ pub trait Storage: Sync {
 
     /// The names of the plain files in a directory. An absent directory has none.
     fn list(&self, directory: &str) -> io::Result<Vec<String>>;
+
+    /// The names of the directories in a directory, and of the links to such.
+    fn list_directories(&self, directory: &str) -> io::Result<Vec<String>>;
 
     /// Makes a directory and its parents, where absent.
     fn make_directory(&self, path: &str) -> io::Result<()>;

@@ -12,7 +12,8 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 
 const QUEUED_RANGES: usize = 4096;
 
-pub(super) struct Writeback {
+/// Sends ranges of files on their way to the disk.
+pub struct Writeback {
     queue: SyncSender<(PathBuf, Range<u64>)>,
     /// The thread gives up on its queue when this is gone.
     _wanted: Arc<()>,

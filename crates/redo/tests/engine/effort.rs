@@ -30,6 +30,20 @@ fn a_database_that_is_dropped_is_never_written() {
 }
 
 #[test]
+fn relations_that_a_filter_leaves_out_are_not_touched() {
+    let (backup, mut wal, other) = (Backup::new(), Wal::new(), rel(6, 1));
+    backup.put(other, Fork::Main, 0, page_with([1; 4]));
+    wal.image(TABLE, 0, [2; 4]);
+    wal.image(other, 0, [2; 4]);
+    wal.truncate(other, 0);
+    wal.drop_relation(other);
+    let (bytes, mut plan) = wal.finish();
+    plan.options.filter = Some(pgreel_redo::Filter::new(|rel| rel == TABLE));
+    crate::fixture::replay(&backup.storage(), &bytes, &plan).unwrap();
+    assert_eq!([TABLE, other].map(|rel| backup.page(rel, 0)[CONTENT]), [2, 1]);
+}
+
+#[test]
 fn less_memory_means_more_batches() {
     let batches = |memory| {
         let mut wal = Wal::new();

@@ -9,7 +9,7 @@ use pgreel_datadir::{BackupLabel, ControlFile, PAGE_SIZE, RelationPath, SEGMENT_
 use pgreel_redo::{Directory, Handover, Options, RedoError, Storage};
 use pgreel_wal::typed::{database, storage, xlog};
 use pgreel_wal::write::{Identity, NewBlock, NewRecord, Writer};
-use pgreel_wal::{Fork, Lsn, RelFile, Rmgr, Timeline, Xid};
+use pgreel_wal::{Fork, Lsn, Reader, RelFile, Rmgr, Timeline, Xid};
 use tempfile::TempDir;
 use zerocopy::IntoBytes;
 
@@ -79,8 +79,8 @@ impl Backup {
     }
 
     pub fn replay(&self, wal: Wal) -> Result<Handover, RedoError> {
-        let (bytes, options) = wal.finish();
-        replay(&self.storage(), &bytes, &options)
+        let (bytes, plan) = wal.finish();
+        replay(&self.storage(), &bytes, &plan)
     }
 }
 
@@ -88,8 +88,30 @@ fn offset(block: u32) -> u64 {
     u64::from(block % SEGMENT_PAGES) * PAGE_SIZE as u64
 }
 
-pub fn replay(storage: &impl Storage, wal: &[u8], options: &Options) -> Result<Handover, RedoError> {
-    pgreel_redo::replay(storage, wal.chunks(3 * PAGE_SIZE).map(Ok), options)
+/// Where a replay hands over.
+#[derive(Clone)]
+pub struct Plan {
+    pub options: Options,
+    pub redo: Lsn,
+    pub checkpoint: Lsn,
+}
+
+/// The frames are short, so that many records lie across their edges.
+pub fn replay(storage: &impl Storage, wal: &[u8], plan: &Plan) -> Result<Handover, RedoError> {
+    const FRAME: usize = 4 * PAGE_SIZE;
+    pgreel_redo::replay(storage, &plan.options, |mut replay| {
+        let (sorter, first) = (replay.sorter(plan.redo), control().segment_size().start_of(1));
+        let frames = (first.0..).step_by(FRAME).zip(wal.chunks(FRAME));
+        replay.apply(&sorter, frames.map(|(address, pages)| Ok(sorter.pages(Lsn(address), pages))))?;
+        let mut reader = Reader::new();
+        let mut records = reader.feed(wal);
+        loop {
+            let record = records.next_record().unwrap().unwrap();
+            if record.lsn() >= plan.checkpoint {
+                return replay.hand_over(&record);
+            }
+        }
+    })
 }
 
 pub struct Wal {
@@ -173,23 +195,19 @@ impl Wal {
 
     /// Ends the current batch if memory is small, with a record that is larger than any small batch.
     pub fn overflow(&mut self) {
-        self.record(Rmgr::LOGICAL_MESSAGE, 0, &vec![0; 300 << 10]);
+        let (page, filler) = (page_with([0; 4]), rel(9, 9));
+        let blocks: Vec<_> =
+            (0..33).map(|id| NewBlock::new(id, filler, id.into()).image(&page, 0..0)).collect();
+        self.append(NewRecord::new(Rmgr::XLOG, xlog::IMAGE).blocks(&blocks));
     }
 
     /// Adds a checkpoint, and plans to hand over at it.
-    pub fn finish(mut self) -> (Vec<u8>, Options) {
+    pub fn finish(mut self) -> (Vec<u8>, Plan) {
         let redo = self.checkpoint();
         let Self { writer, start, jobs, memory } = self;
         let label = BackupLabel { start, checkpoint: start, timeline: Timeline(1), from_standby: false };
-        let options = Options {
-            control: control(),
-            label,
-            tablespaces: Vec::new(),
-            redo,
-            checkpoint: redo,
-            jobs,
-            memory,
-        };
-        (writer.finish_page().unwrap(), options)
+        let options =
+            Options { control: control(), label, tablespaces: Vec::new(), filter: None, jobs, memory };
+        (writer.finish_page().unwrap(), Plan { options, redo, checkpoint: redo })
     }
 }

@@ -1,13 +1,13 @@
 //! Replay never guesses.
 
 use pgreel_datadir::{Tablespace, page};
-use pgreel_redo::{Directory, Options, RedoError, supports};
+use pgreel_redo::{Directory, RedoError, supports};
 use pgreel_wal::typed::{storage, tablespace, xlog};
 use pgreel_wal::write::{NewBlock, NewRecord};
 use pgreel_wal::{Fork, Lsn, Major, Rmgr};
 use zerocopy::IntoBytes;
 
-use crate::fixture::{Backup, TABLE, Wal, page_with, path, replay};
+use crate::fixture::{Backup, Plan, TABLE, Wal, page_with, path, replay};
 
 #[test]
 fn a_record_of_an_unknown_form_is_left_to_postgres() {
@@ -43,8 +43,8 @@ fn records_from_the_redo_pointer_on_are_not_looked_into() {
     let redo = wal.checkpoint();
     wal.record(Rmgr(128), 0, &[]);
     wal.image(TABLE, 0, [1; 4]);
-    let (bytes, options) = wal.finish();
-    let handover = replay(&backup.storage(), &bytes, &Options { redo, checkpoint: redo, ..options }).unwrap();
+    let (bytes, plan) = wal.finish();
+    let handover = replay(&backup.storage(), &bytes, &Plan { redo, checkpoint: redo, ..plan }).unwrap();
     assert_eq!((handover.label.start, handover.control.checkpoint_lsn()), (redo, redo));
     assert!(handover.label.from_standby && handover.control.min_recovery_point() > redo);
     assert_eq!(backup.lengths(TABLE), []);
@@ -82,7 +82,7 @@ fn a_page_may_be_missing_only_if_it_goes_away_before_the_backup_ends() {
         wal.end_backup();
         Backup::new().replay(wal)
     };
-    assert_eq!(outcome(|wal| wal.truncate(TABLE, 5)).unwrap().statistics.changes_applied, 3);
+    assert_eq!(outcome(|wal| wal.truncate(TABLE, 5)).unwrap().statistics.changes_applied, 3 + 33);
     outcome(|wal| wal.drop_relation(TABLE)).unwrap();
     outcome(|wal| wal.drop_database(TABLE.database)).unwrap();
     assert!(matches!(outcome(|wal| wal.truncate(TABLE, 6)), Err(RedoError::MissingPage { block: 5, .. })));
@@ -91,28 +91,28 @@ fn a_page_may_be_missing_only_if_it_goes_away_before_the_backup_ends() {
 
 #[test]
 fn a_plan_that_does_not_fit_the_wal_is_refused() {
-    let message = |wal: Wal, change: fn(&mut Vec<u8>, &mut Options)| {
-        let (mut bytes, mut options) = wal.finish();
-        change(&mut bytes, &mut options);
-        replay(&Backup::new().storage(), &bytes, &options).unwrap_err().to_string()
+    let message = |wal: Wal, change: fn(&mut Vec<u8>, &mut Plan)| {
+        let (mut bytes, mut plan) = wal.finish();
+        change(&mut bytes, &mut plan);
+        replay(&Backup::new().storage(), &bytes, &plan).unwrap_err().to_string()
     };
     for (found, expected) in [
         (message(Wal::during_backup(), |_, _| ()), "before the end of the backup"),
-        (message(Wal::new(), |_, options| options.redo.0 -= 8), "before the end of the backup"),
-        (message(Wal::new(), |_, options| options.redo = Lsn(8)), "out of order"),
-        (message(Wal::new(), |_, options| options.label.start.0 += 8), "no record at the backup's start"),
-        (message(Wal::new(), |_, options| options.label.from_standby = true), "from a standby"),
+        (message(Wal::new(), |_, plan| plan.redo.0 -= 8), "there is no checkpoint at"),
+        (message(Wal::new(), |_, plan| plan.redo = Lsn(8)), "there is no checkpoint at"),
+        (message(Wal::new(), |_, plan| plan.options.label.start.0 += 8), "no record at the backup's start"),
+        (message(Wal::new(), |_, plan| plan.options.label.from_standby = true), "from a standby"),
         (message(Wal::new(), |bytes, _| bytes[24] ^= 1), "another cluster"),
         (message(Wal::new(), |bytes, _| bytes[100] ^= 1), "wrong CRC"),
-        (message(Wal::new(), |bytes, _| bytes.clear()), "ends before the checkpoint"),
+        (message(Wal::new(), |bytes, _| bytes.clear()), "the WAL ends before"),
     ] {
         assert!(found.contains(expected), "{found}");
     }
 
     let mut wal = Wal::new();
     let other = wal.record(Rmgr::STANDBY, 0, &[]);
-    let (bytes, options) = wal.finish();
-    let error = replay(&Backup::new().storage(), &bytes, &Options { redo: other, ..options }).unwrap_err();
+    let (bytes, plan) = wal.finish();
+    let error = replay(&Backup::new().storage(), &bytes, &Plan { redo: other, ..plan }).unwrap_err();
     assert!(error.to_string().contains("there is no checkpoint at"), "{error}");
 }
 
@@ -135,8 +135,8 @@ fn a_new_tablespace_goes_where_the_caller_says_or_nowhere() {
         wal
     };
     let refusing = Directory::new(backup.path(""), |_, _| Err(std::io::Error::other("in use"))).unwrap();
-    let (bytes, options) = wal().finish();
-    assert!(matches!(replay(&refusing, &bytes, &options), Err(RedoError::Storage { .. })));
+    let (bytes, plan) = wal().finish();
+    assert!(matches!(replay(&refusing, &bytes, &plan), Err(RedoError::Storage { .. })));
 
     let handover = backup.replay(wal()).unwrap();
     assert!(backup.path("elsewhere/77/PG_18_202506291/5/16384").is_file());

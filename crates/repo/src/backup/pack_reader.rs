@@ -96,6 +96,8 @@ impl Packs {
 
     /// Reads these slots of one pack, which must be sorted, in one request. `visit` gets each wanted slot's position in
     /// `slots` with its content, a frame's worth at a time, and the contents of consecutive slots are adjacent.
+    ///
+    /// The stored bytes are authenticated. It is for `visit` to check each page against the hash in its map.
     pub fn read<E: From<Error>>(
         &self,
         id: PackId,
@@ -120,13 +122,9 @@ impl Packs {
             shared.store.get(&head.key, Some(span.clone()))?.ok_or_else(|| Error::missing(&head.key))?;
         let mut content = Vec::new();
         for (frame, places) in wanted.iter().enumerate().filter(|(_, places)| needed(places)) {
-            head.decode(
-                &shared.secrets,
-                &mut shared.jobs.take().framer,
-                frame,
-                (span.start, &bytes),
-                &mut content,
-            )?;
+            head.open(frame, (span.start, &bytes), |info, packed| {
+                shared.jobs.take().framer.decode_unchecked(&head.key, info, packed, &mut content)
+            })?;
             visit(&content, places)?;
         }
         Ok(())

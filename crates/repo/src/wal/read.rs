@@ -1,7 +1,8 @@
 //! Getting files and their summaries back.
 
 use pgreel_base::{Error, Result, refused};
-use pgreel_wal::{FileName, History, Segment, SegmentName, Timeline};
+use pgreel_codec::Edges;
+use pgreel_wal::{FileName, History, Lsn, Segment, SegmentName, Timeline};
 
 use super::{ArchivedSegment, Meta, Summarizer, Summary, Tail, summary};
 use crate::Cluster;
@@ -141,24 +142,44 @@ impl StoredFile {
 
     /// Replaces `out` with the content of a frame, checked against its hash.
     pub fn read_frame(&self, frame: usize, out: &mut Vec<u8>) -> Result<()> {
-        let shared = self.cluster.shared();
-        let (first, meta) = match &self.body {
-            Body::Archived { object, meta } => (object, meta),
+        let meta = match &self.body {
+            Body::Archived { meta, .. } => meta,
             Body::Streamed(tail) => return tail.read_frame(frame, out),
         };
+        if self.with_object(frame, |object| self.cluster.shared().decode(object, 0, out))?.is_none() {
+            out.clear();
+            out.resize(meta.parts[frame - 1].len as usize, 0);
+        }
+        Ok(())
+    }
+
+    /// Shows `visit` the whole records of a frame, as [`pgreel_codec::Coder::decode_records`] does. `None` means that
+    /// the frame can only be read as bytes.
+    ///
+    /// The stored bytes are authenticated, and were proven to decode when they were archived. The hash of the content
+    /// is not checked again, since that content is never put together.
+    pub fn read_records(&self, frame: usize, visit: impl FnMut(Lsn, Lsn, &[u8])) -> Result<Option<Edges>> {
+        let decode = |Object { head, bytes }: &Object| {
+            let framer = &mut self.cluster.shared().jobs.take().framer;
+            head.open(0, (0, bytes), |info, packed| framer.decode_records(&head.key, info, packed, visit))
+        };
+        self.with_object(frame, decode).map(Option::flatten)
+    }
+
+    /// Gives `read` the object that holds a frame. A frame of zeros and a tail have none.
+    fn with_object<T>(&self, frame: usize, read: impl FnOnce(&Object) -> Result<T>) -> Result<Option<T>> {
+        let Body::Archived { object: first, meta } = &self.body else { return Ok(None) };
         let Some(part) = frame.checked_sub(1).map(|index| &meta.parts[index]) else {
-            return shared.decode(first, 0, out);
+            return read(first).map(Some);
         };
         if part.used == 0 {
-            out.clear();
-            out.resize(part.len as usize, 0);
-            return Ok(());
+            return Ok(None);
         }
-        let object = shared.required(&self.cluster.part_key(self.name, part))?;
+        let object = self.cluster.shared().required(&self.cluster.part_key(self.name, part))?;
         if object.head.frames.first().map(|frame| &frame.content) != Some(part) {
             return Err(Error::damaged(&object.head.key, "it is not the part that its file names"));
         }
-        shared.decode(&object, 0, out)
+        read(&object).map(Some)
     }
 
     pub fn for_each_frame<E: From<Error>>(

@@ -14,29 +14,49 @@ const FILE_SIZE: u64 = 1 << 30;
 impl Catalogs {
     /// They are right once a [`Follower`](super::Follower) has been shown the WAL from the backup's start on.
     pub fn read(backup: &Snapshot) -> Result<Catalogs> {
-        let read = |path: &str| match backup.manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
-            Some(&Node::File { size: size @ ..=FILE_SIZE, ref map }) => backup.pages.file(map, size),
-            _ => Ok(Vec::new()),
-        };
         let mut catalogs = Catalogs::default();
         let paths = backup.manifest.entries.iter().filter_map(|entry| str::from_utf8(&entry.path).ok());
         for folder in paths.filter_map(|path| path.strip_suffix(RELATION_MAP)) {
-            let Some(sample) = RelationPath::parse(&format!("{folder}1"), backup.control.layout()) else {
-                continue;
-            };
-            let database = sample.rel.database;
-            catalogs.take_relation_map(database, &read(&format!("{folder}{RELATION_MAP}"))?);
-            for catalog in Catalog::ALL.into_iter().filter(|catalog| catalog.is_shared() == (database == 0)) {
-                let file = catalogs.file_of(database, catalog);
-                let content = read(&format!("{folder}{}", file.1))?;
-                for (number, page) in (0..).zip(content.as_chunks().0) {
-                    catalogs.take_page(file, number, page);
-                }
-                if catalog == Catalog::Class {
-                    catalogs.locate_unmapped(database);
-                }
+            if let Some(sample) = RelationPath::parse(&format!("{folder}1"), backup.control.layout()) {
+                catalogs.load(folder, sample.rel.database, |path| backup.small_file(path))?;
             }
         }
         Ok(catalogs)
+    }
+
+    /// Only those that all databases share. `read` gives the content of a file by its path in the data directory.
+    pub fn read_shared<E>(read: impl Fn(&str) -> Result<Vec<u8>, E>) -> Result<Catalogs, E> {
+        let mut catalogs = Catalogs::default();
+        catalogs.load("global/", 0, read).map(|()| catalogs)
+    }
+
+    fn load<E>(
+        &mut self,
+        folder: &str,
+        database: u32,
+        read: impl Fn(&str) -> Result<Vec<u8>, E>,
+    ) -> Result<(), E> {
+        self.take_relation_map(database, &read(&format!("{folder}{RELATION_MAP}"))?);
+        for catalog in Catalog::ALL.into_iter().filter(|catalog| catalog.is_shared() == (database == 0)) {
+            let file = self.file_of(database, catalog);
+            let content = read(&format!("{folder}{}", file.1))?;
+            for (number, page) in (0..).zip(content.as_chunks().0) {
+                self.take_page(file, number, page);
+            }
+            if catalog == Catalog::Class {
+                self.locate_unmapped(database);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Snapshot {
+    /// The content of a file, or nothing if it is absent.
+    pub fn small_file(&self, path: &str) -> Result<Vec<u8>> {
+        match self.manifest.entry(path.as_bytes()).map(|entry| &entry.node) {
+            Some(&Node::File { size: size @ ..=FILE_SIZE, ref map }) => self.pages.file(map, size),
+            _ => Ok(Vec::new()),
+        }
     }
 }

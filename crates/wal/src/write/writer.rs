@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 
 use super::{Assembler, Framer, Identity, NewRecord, Signedness, WriteError, seal};
-use crate::layout::{LongPageHeader, PageHeader, RecordHeader};
+use crate::layout::RecordHeader;
 use crate::typed::xlog;
 use crate::{Lsn, PAGE_SIZE, Rmgr, Timestamp};
 
@@ -47,7 +47,7 @@ impl<W: Write> Writer<W> {
     pub fn next_lsn(&self) -> Lsn {
         let position =
             if self.pages.switched { self.pages.segment_end() } else { self.pages.framer.position() };
-        Lsn(position.0 + self.pages.header_len(position) as u64)
+        self.pages.framer.identity().segment_size.record_start(position)
     }
 
     /// Writes a record, and returns where it begins.
@@ -170,10 +170,6 @@ impl<W: Write> Pages<W> {
 
     /// The length of the page header that begins at `position`, or 0.
     fn header_len(&self, position: Lsn) -> usize {
-        match self.framer.identity().segment_size.offset_of(position) as usize {
-            0 => LongPageHeader::LEN,
-            offset if offset % PAGE_SIZE == 0 => PageHeader::LEN,
-            _ => 0,
-        }
+        (self.framer.identity().segment_size.record_start(position).0 - position.0) as usize
     }
 }

@@ -200,8 +200,14 @@ impl Destination {
         make_folder(&self.root.join("pg_wal/archive_status"))
     }
 
-    /// Makes everything durable, and then the directory one that can start.
-    pub(super) fn finish(&self, control: &ControlFile) -> Result<()> {
+    /// Gives up the locks, and gives the data directory with the main settings file that its last server was started with.
+    pub(super) fn release(self) -> (PathBuf, Option<PathBuf>) {
+        let config_file = self.config_file().filter(|path| path.is_file()).map(Path::to_owned);
+        (self.root, config_file)
+    }
+
+    /// Makes everything durable.
+    pub(super) fn sync(&self) -> Result<()> {
         let mut pending: Vec<PathBuf> = self.places.version_directories().collect();
         pending.extend([self.root.clone(), self.root.join("pg_wal/.")]);
         let places = self.places.all().chain([&self.root]);
@@ -222,7 +228,12 @@ impl Destination {
         parallel::map(&paths, 16, |path| {
             unless_not_ours(fs_err::File::open(path))?.map_or(Ok(()), |file| file.sync_all())
         })?;
+        Ok(())
+    }
 
+    /// Makes everything durable, and then the directory one that can start.
+    pub(super) fn finish(&self, control: &ControlFile) -> Result<()> {
+        self.sync()?;
         // pg_control goes last: a directory without it cannot start, so a crash above leaves nothing that looks whole.
         replace_file(&self.root.join(ControlFile::PATH), &control.to_bytes())?;
         Unfinished::remove(&self.root)

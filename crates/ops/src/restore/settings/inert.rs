@@ -4,6 +4,7 @@
 
 use super::Draft;
 use super::marked::Group;
+use crate::clusters::copy::PARTIAL_COPY;
 use crate::conf;
 use crate::restore::path_of;
 
@@ -60,6 +61,13 @@ pub(super) fn configure(draft: &mut Draft) {
     let change = "turned archiving off; --archive keeps it on, for a server that replaces the original";
     draft.change(Group::Inert, "archive_mode", "off", change);
     draft.change(Group::Inert, "max_logical_replication_workers", "0", "turned subscriptions off");
+
+    if draft.job.databases.is_some() {
+        // A standby that followed this timeline would drop the other databases too.
+        for (name, value) in [(PARTIAL_COPY, "on"), ("archive_command", ""), ("archive_library", "")] {
+            draft.set(Group::Inert, name, value);
+        }
+    }
 
     let role = &draft.job.request.role;
     let ties = [

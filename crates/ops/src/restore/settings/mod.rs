@@ -17,7 +17,7 @@ use pgreel_base::refused;
 use pgreel_repo::backup::Node;
 
 pub use marked::forget_recovery;
-pub(super) use marked::{end_inertness, is_inert};
+pub(super) use marked::{end_inertness, is_inert, is_partial};
 
 use super::destination::{Destination, ensure_replaceable};
 use super::{Action, Job, Purpose};
@@ -45,6 +45,7 @@ pub(super) struct Settings {
 /// The settings while they are being decided.
 struct Draft<'a> {
     job: &'a Job<'a>,
+    is_sealed: bool,
     view: &'a View<'a>,
     /// What each setting ends up as so far.
     values: BTreeMap<String, Vec<u8>>,
@@ -54,11 +55,12 @@ struct Draft<'a> {
 }
 
 impl Settings {
-    pub(super) fn decide(job: &Job, destination: &Destination) -> Result<Settings> {
+    /// The server of a copy that `is_sealed` starts with no recovery.
+    pub(super) fn decide(job: &Job, destination: &Destination, is_sealed: bool) -> Result<Settings> {
         let view = View { backup: job.backup, destination };
         let Configuration { values, edited: mut files, turned_off, overrides } =
             Configuration::read(&view, job.purpose())?;
-        let mut draft = Draft { job, view: &view, values, added: Vec::new(), changes: Vec::new() };
+        let mut draft = Draft { job, is_sealed, view: &view, values, added: Vec::new(), changes: Vec::new() };
         if !turned_off.is_empty() {
             draft
                 .changes
@@ -90,7 +92,9 @@ impl Settings {
         if !destination.has_own_settings() {
             draft.follow_the_wal()?;
         }
-        recovery::configure(&mut draft);
+        if !is_sealed {
+            recovery::configure(&mut draft);
+        }
         draft.raise_limits()?;
         if job.purpose() == Purpose::Inert {
             inert::configure(&mut draft);
@@ -100,7 +104,7 @@ impl Settings {
         marked::append(auto, &draft.added);
         files.keys().try_for_each(|path| ensure_replaceable(path))?;
         let signal = if job.request.role.standby { "standby.signal" } else { "recovery.signal" };
-        files.insert(destination.root.join(signal), Vec::new());
+        files.extend((!is_sealed).then(|| (destination.root.join(signal), Vec::new())));
         Ok(Settings { files, changes: draft.changes })
     }
 
@@ -222,6 +226,11 @@ impl Draft<'_> {
     }
 
     fn ensure_archiving(&mut self) {
+        if self.is_set("synchronous_standby_names") {
+            let change =
+                "kept synchronous_standby_names, so commits wait until such a standby follows this server";
+            self.changes.push(change.into());
+        }
         let has_archiver = self.is_set("archive_library") || self.is_set("archive_command");
         if self.is_on("archive_mode") == Some(true) && has_archiver {
             self.changes.push("kept the original's archiver. `pgreel check` proves that it works here, and `pgreel setup --replace` mends it".into());
@@ -268,6 +277,12 @@ impl Draft<'_> {
             }
             // Prepared transactions need their room with or without queries, and outlast recovery.
             let is_for_queries = name != "max_prepared_transactions";
+            if is_for_queries
+                && self.is_sealed
+                && (self.is_chosen(name) || self.view.destination.has_own_settings())
+            {
+                continue;
+            }
             if self.is_chosen(name) {
                 ensure!(
                     is_for_queries && self.is_on("hot_standby") == Some(false),

@@ -7,7 +7,7 @@ use pgreel_history::{Target, postgres_time};
 use super::Draft;
 use super::marked::{Group, HOLD};
 use crate::conf;
-use crate::restore::{Action, End, Job, Purpose};
+use crate::restore::{Action, End, Job};
 use crate::text::server_command;
 
 pub(super) fn configure(draft: &mut Draft) {
@@ -17,11 +17,6 @@ pub(super) fn configure(draft: &mut Draft) {
         draft.change(Group::Lasting, "primary_conninfo", primary.as_str(), "set primary_conninfo");
     }
     let follows = role.standby && !job.has_target();
-    if job.purpose() == Purpose::Replacement && draft.is_set("synchronous_standby_names") {
-        draft.changes.push(
-            "kept synchronous_standby_names, so commits wait until such a standby follows this server".into(),
-        );
-    }
 
     let last = plan.wal.name(plan.last_segment()).to_string();
     let (bound, timeline) = match job.end {
