@@ -17,6 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let len = u16::from_le_bytes([low, high]).into();
     let (mut first, mut second) = (vec![0; len], vec![0xFF; len]);
     CODER.with_borrow_mut(|coder| {
+        let _ = coder.decode_records(codec, frame, len, |_, _, _| {});
         if coder.decode(codec, frame, &mut first).is_ok() {
             // The result may depend on neither the buffer's old content nor the frames before.
             assert_eq!(coder.decode(codec, frame, &mut second), Ok(()));

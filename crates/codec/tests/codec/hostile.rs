@@ -29,8 +29,12 @@ fn survives(rounds: usize, damage: impl Fn(&mut Rng, &Sample) -> Vec<u8>) {
     let (mut coder, mut rng) = (Coder::new(), Rng::with_seed(12));
     for sample in samples() {
         let mut out = sample.original.clone();
-        let refused =
-            (0..rounds).filter(|_| coder.decode(sample.codec, &damage(&mut rng, &sample), &mut out).is_err());
+        let refused = (0..rounds).filter(|_| {
+            let damaged = damage(&mut rng, &sample);
+            // It may take what the other refuses, such as a wrong CRC.
+            let _ = coder.decode_records(sample.codec, &damaged, out.len(), |_, _, _| {});
+            coder.decode(sample.codec, &damaged, &mut out).is_err()
+        });
         assert!(refused.count() > rounds / 10);
         assert!(round_trip(&mut coder, sample.codec, &sample.original) == sample.packed);
     }

@@ -18,6 +18,7 @@ fn round_trip(coder: &mut Coder, codec: Codec, input: &[u8]) -> Vec<u8> {
     coder.decode(codec, packed, &mut out).expect("it decodes");
     let difference = out.iter().zip(input).position(|(a, b)| a != b);
     assert_eq!(difference, None, "{codec:?} changed one of {} bytes", input.len());
+    records::assert_same_as_bytes(coder, codec, packed, input);
     packed.to_vec()
 }
 
@@ -28,7 +29,6 @@ fn shrinks(coder: &mut Coder, codec: Codec, input: &[u8], share: f64) -> Vec<u8>
     let zstd = zstd::bulk::compress(input, 3).unwrap();
     assert_eq!(packed[0], 1, "{codec:?} fell back to zstd");
     assert!(packed.len() as f64 <= zstd.len() as f64 * share, "{} bytes, zstd {}", packed.len(), zstd.len());
-    records::assert_same_as_bytes(coder, codec, &packed, input);
     packed
 }
 
