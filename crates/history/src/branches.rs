@@ -15,7 +15,7 @@ use pgreel_repo::wal::{Facts, Summary, WalEventKind};
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
-use crate::{ClusterHistory, TimelineWal, WalkEnd, instant, postgres_time};
+use crate::{ClusterHistory, TimelineWal, WalkEnd, instant, postgres_time, seals};
 
 /// A former primary that is shut down this soon after a failover writes checkpoints, which prove no use.
 const SHUTDOWN: SignedDuration = SignedDuration::from_mins(10);
@@ -279,12 +279,18 @@ impl TimelineWal {
 
     /// A time by which the WAL from `lsn` on had begun, as early as its stored part shows. It is made exact only as far
     /// as it takes to compare it with `other`. With it comes the WAL that shows it.
+    ///
+    /// A seal is written before its server starts, so its time counts only as long as no other follows.
     pub(crate) fn first_time_from(
         &self,
         lsn: Lsn,
         other: Option<Timestamp>,
     ) -> Result<Option<(Timestamp, Range<Lsn>)>> {
-        let first = self.cluster.segment_size().number_of(lsn);
+        let size = self.cluster.segment_size();
+        let history_file = unless_lost(self.cluster.history_file(self.timeline()))?.flatten();
+        let seal =
+            history_file.is_some_and(|it| seals::is_sealed_at(&it, lsn)).then(|| size.record_start(lsn));
+        let (first, mut sealed) = (size.number_of(lsn), None);
         for run in self.stored.overlapping(&(first..u64::MAX)) {
             let walked = self.walk(run.start.max(first)..=run.end - 1, |stretch| {
                 let Some((_, end)) = stretch.facts.last.filter(|&(last, _)| last >= lsn) else {
@@ -295,13 +301,17 @@ impl TimelineWal {
                     WalEventKind::Promotion { time, .. } | WalEventKind::RestorePoint { time, .. } => {
                         Some(instant(time))
                     }
+                    WalEventKind::Checkpoint { time, .. } if Some(event.lsn) == seal => {
+                        sealed = Some((instant(time), stretch.from..end));
+                        None
+                    }
                     WalEventKind::Checkpoint { time, .. } => instant(time).checked_add(ROUNDING).ok(),
                     _ => None,
                 });
                 let is_close =
                     |time: Timestamp| other.is_some_and(|other| time.duration_since(other).abs() <= ROUNDING);
                 let outcomes = match &stretch.facts.outcomes {
-                    Some(_) if stretch.from < lsn && logged.is_none_or(is_close) => {
+                    Some(_) if stretch.from < lsn && (seal.is_some() || logged.is_none_or(is_close)) => {
                         unless_lost(self.facts_in(lsn..end))?.and_then(|facts| facts.outcomes)
                     }
                     outcomes => outcomes.clone().filter(|_| stretch.from >= lsn),
@@ -315,6 +325,6 @@ impl TimelineWal {
                 return Ok(Some(found));
             }
         }
-        Ok(None)
+        Ok(sealed)
     }
 }

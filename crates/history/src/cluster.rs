@@ -40,7 +40,7 @@ pub struct ClusterHistory {
 
 impl ClusterHistory {
     pub fn take(cluster: &Cluster) -> Result<ClusterHistory> {
-        let inventory = Inventory::take(cluster)?;
+        let mut inventory = Inventory::take(cluster)?;
         let mut known = inventory.timelines();
         known.extend(&inventory.histories);
         let located = parallel::map(&known, cluster.repository().lookups(), |&timeline| {
@@ -50,6 +50,13 @@ impl ClusterHistory {
         let lacking = known.into_iter().zip(&located).filter(|(_, wal)| wal.is_none());
         let without_history = lacking.map(|(timeline, _)| timeline).collect();
         let mut timelines: Vec<TimelineWal> = located.into_iter().flatten().collect();
+        // A server that crashed in its timeline's first segment leaves only a `.partial` file, which no listing shows.
+        let listed = inventory.timelines();
+        for wal in timelines.iter().filter(|wal| !listed.contains(&wal.timeline())) {
+            if wal.has_work_from(wal.fork())? {
+                inventory.only_unfinished.push(wal.timeline());
+            }
+        }
 
         let mut damage = segment_notes(cluster, &inventory, |lsn| Damage {
             lsn,

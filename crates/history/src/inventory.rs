@@ -26,8 +26,8 @@ pub struct Inventory {
     pub runs: BTreeMap<Timeline, RangeSet<u64>>,
     /// What receivers have streamed, in the same order. The whole segment supersedes a tail, if it is there too.
     pub tails: Vec<ListedTail>,
-    /// The timelines whose own WAL is all in tails.
-    only_streamed: Vec<Timeline>,
+    /// The timelines whose own WAL is all in tails or in a `.partial` file.
+    pub(crate) only_unfinished: Vec<Timeline>,
     /// The timelines that have a history file.
     pub histories: Vec<Timeline>,
     /// The timelines that an operator has called strays.
@@ -55,7 +55,7 @@ impl Inventory {
             runs: runs_of(&segments),
             segments,
             tails,
-            only_streamed: Vec::new(),
+            only_unfinished: Vec::new(),
             histories: cluster.histories()?,
             abandoned,
             backups,
@@ -68,7 +68,7 @@ impl Inventory {
         cluster.repository().confirm_present()?;
         for timeline in inventory.tails.iter().map(|tail| tail.segment.timeline).collect::<BTreeSet<_>>() {
             if inventory.on(timeline).is_empty() && inventory.has_streamed_own_wal(cluster, timeline)? {
-                inventory.only_streamed.push(timeline);
+                inventory.only_unfinished.push(timeline);
             }
         }
         Ok(inventory)
@@ -188,7 +188,7 @@ impl Inventory {
     /// The timelines that have a segment, a tail or a backup.
     pub fn timelines(&self) -> BTreeSet<Timeline> {
         let of_backups = self.backups.iter().map(|backup| backup.end_timeline);
-        self.runs.keys().chain(&self.only_streamed).copied().chain(of_backups).collect()
+        self.runs.keys().chain(&self.only_unfinished).copied().chain(of_backups).collect()
     }
 }
 

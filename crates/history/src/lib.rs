@@ -15,6 +15,7 @@ mod inventory;
 mod obstacle;
 mod plan;
 mod records;
+pub mod seals;
 mod time;
 mod timeline;
 mod walk;

@@ -10,9 +10,10 @@ use pgreel_repo::backup::BackupKind;
 use pgreel_repo::wal::WalEventKind;
 use pgreel_repo::{Cluster, Repository, SystemId};
 use pgreel_snapshot::Snapshot;
-use pgreel_wal::SegmentName;
+use pgreel_wal::{FileName, SegmentName};
 use serde::Serialize;
 
+use crate::clusters::copy::timeline_is_taken;
 use crate::session::{identify, setting, warn_if_inert};
 
 #[derive(Debug, Serialize)]
@@ -84,6 +85,13 @@ pub fn check(
         }
         // PostgreSQL tries three times before it rests for a minute.
         if failures(session)? >= failed_before + 3 {
+            let last = session.query_value("select last_failed_wal from pg_stat_archiver", &[])?;
+            if let Some(FileName::History(timeline)) = last.as_deref().and_then(FileName::parse)
+                && let Some(cluster) = repository.cluster(identity.system_id)?
+                && cluster.histories()?.contains(&timeline)
+            {
+                bail!(timeline_is_taken(timeline, "The archive refuses this server's history file."));
+            }
             bail!(refused!("the server fails to archive").with_hint(format!(
                 "its log has the reason. Is it pointed at {}, and can its user run pgreel and write there?",
                 repository.location()

@@ -9,16 +9,13 @@ use pgreel_snapshot::Snapshot;
 use pgreel_wal::Lsn;
 
 pub(crate) fn options(base: &Snapshot, memory: u64) -> Options {
-    // Larger batches pay by rewriting fewer pages. Where there are few pages, they only delay the workers' start.
-    let worthwhile = (base.manifest.info.bytes / 4).max(160 << 20);
-    let worthwhile = std::env::var("XBATCH").map_or(worthwhile, |it| it.parse::<u64>().unwrap() << 20);
     Options {
         control: base.control.clone(),
         label: base.label.clone(),
         tablespaces: base.tablespaces().collect(),
         filter: None,
         jobs: base.pages.cluster().repository().jobs(),
-        memory: memory.min(worthwhile).try_into().unwrap_or(usize::MAX),
+        memory: memory.try_into().unwrap_or(usize::MAX),
     }
 }
 

@@ -89,11 +89,8 @@ fn ancestry(wal: &TimelineWal, parent: Timeline) -> Result<Vec<u8>> {
         return Ok(Vec::new());
     }
     let name = FileName::History(wal.timeline());
-    let mut content = Vec::new();
-    wal.cluster
-        .open(name)?
-        .with_context(|| format!("{name} is no longer archived"))?
-        .read_frame(0, &mut content)?;
+    let content =
+        wal.cluster.history_file(wal.timeline())?.with_context(|| format!("{name} is no longer archived"))?;
     let is_earlier = |line: &&[u8]| {
         let number =
             String::from_utf8_lossy(line).split_whitespace().next().and_then(|word| word.parse().ok());

@@ -109,14 +109,11 @@ pub fn run(args: &Args) -> Result<()> {
             eprintln!("Restoring {name} with --jobs {jobs}");
             ours = time(jobs, &[]);
             let goal = if args.jobs.last() == Some(&jobs) { goal } else { Target::None };
-            let scaling = if jobs == 2 { Target::AtLeast(1.7) } else { Target::None };
             let mut row = cells(format!("pgreel --jobs {jobs}"), ours);
             row.push(ratio(stock.total().div_duration_f64(ours.total()), goal));
-            row.push(
-                one_job.map_or(String::new(), |one: Timing| {
-                    ratio(one.files.div_duration_f64(ours.files), scaling)
-                }),
-            );
+            row.push(one_job.map_or(String::new(), |one: Timing| {
+                ratio(one.files.div_duration_f64(ours.files), Target::None)
+            }));
             row.extend(ours.serial_share.filter(|_| jobs > 1).map(|share| format!("{:.1}%", share * 100.0)));
             table.row(row);
             one_job = one_job.or((jobs == 1).then_some(ours));
@@ -132,6 +129,16 @@ pub fn run(args: &Args) -> Result<()> {
             disk.div_duration_f64(ours.files),
             Target::None,
         );
+        if name != "large" {
+            let [one, two] =
+                [1, 2].map(|jobs| median(args.runs, |_| restore_into_memory(&pgreel, jobs)).files);
+            compare(
+                "two jobs' speed to one, into memory".into(),
+                seconds(two),
+                one.div_duration_f64(two),
+                Target::AtLeast(1.7),
+            );
+        }
         if args.fetch {
             let fetching = time(cores(), &["--replay", "postgres"]).server;
             let speed = stock.server.div_duration_f64(fetching);
@@ -193,6 +200,13 @@ fn on_cores<T: Send>(count: usize, work: impl FnOnce() -> T + Send) -> T {
         work()
     };
     std::thread::scope(|scope| scope.spawn(confined).join().expect("the work panicked"))
+}
+
+/// Here the disk is not the limit.
+fn restore_into_memory(pgreel: &Pgreel, jobs: usize) -> Timing {
+    let (dir, mut restore) = (tempfile::tempdir_in("/dev/shm").expect("make a directory"), pgreel.command());
+    restore.args(["--jobs", &jobs.to_string(), "restore", "--name", "busy"]).arg(dir.path());
+    Timing { files: on_cores(jobs, || wall_time(|| restore.succeed()).1), ..Timing::default() }
 }
 
 fn restore(

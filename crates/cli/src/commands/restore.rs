@@ -64,7 +64,7 @@ pub struct Args {
     /// Give the copy a setting, as in port=5433; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
-    /// Restore only this database, and the templates; may be repeated
+    /// Restore only this database, with template0 and template1; may be repeated
     #[arg(long, value_name = "NAME")]
     database: Vec<String>,
     /// Start the server, and wait until it takes writes, streams or has paused
@@ -239,7 +239,7 @@ fn describe(report: &Report) -> String {
         );
     }
     if !report.databases.is_empty() {
-        text += &format!("  only:    {}, and the templates\n", report.databases.join(", "));
+        text += &format!("  only:    {}, with template0 and template1\n", report.databases.join(", "));
     }
     if report.takes_later_wal {
         text += "  WAL that is archived before the server starts is recovered too\n";

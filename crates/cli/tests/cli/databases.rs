@@ -4,7 +4,7 @@ use std::path::Path;
 
 use pgreel_testkit::{Cluster, Postgres, newest, test_each_major};
 
-use crate::support::Repo;
+use crate::support::{Repo, files_under};
 
 const NAMES: &str = "select string_agg(datname, ',' order by datname) from pg_database";
 
@@ -40,7 +40,7 @@ fn only_the_named_databases_are_there(postgres: &Postgres) {
     let other = server.sql("select oid from pg_database where datname = 'other'");
     server.archive_now();
 
-    let copy = restore(&repo, &server, &["--database", "shop", "--database", "größe x"]);
+    let mut copy = restore(&repo, &server, &["--database", "shop", "--database", "größe x"]);
     assert_eq!(copy.sql(NAMES), "größe x,postgres,shop,template0,template1");
     assert_eq!(copy.sql_in("shop", "select name from owner"), "shop\nafter");
     assert_eq!(
@@ -54,13 +54,45 @@ fn only_the_named_databases_are_there(postgres: &Postgres) {
     copy.assert_clean_log(&[]);
 
     assert_eq!(copy.sql("show archive_mode"), "off");
-    let directory = copy.data_dir().to_str().unwrap();
+    let directory = &copy.data_dir().to_str().unwrap().to_owned();
     repo.pgreel.run(["restore", directory, "--activate"]).code(1).stderr_has("can never archive");
+    copy.sql("alter system reset all");
+    copy.restart();
     repo.pgreel
         .server(&copy)
         .run(["setup", "--no-module", "--replace"])
         .code(1)
         .stderr_has("can never archive");
+    repo.pgreel
+        .run(["wal", "push", &format!("{directory}/pg_wal/00000002.history")])
+        .code(1)
+        .stderr_has("can never archive");
+
+    copy.stop();
+    repo.pgreel.run(["restore", directory, "--delta"]).success();
+    let in_wal = files_under(&copy.data_dir().join("pg_wal"));
+    assert!(!in_wal.iter().any(|path| path.to_string_lossy().contains("set-aside")), "{in_wal:?}");
+}
+
+#[test]
+fn the_others_are_dropped_whatever_the_settings_and_without_template1() {
+    let repo = Repo::new();
+    let server = repo.archiving(&newest()).set("track_commit_timestamp", "on").start();
+    ["shop", "other", "gone"].into_iter().for_each(|name| create(&server, name));
+    // Nothing looks at these rows again, so only their transactions' status says that they are gone.
+    server.sql("alter database template1 is_template false; drop database template1; drop database gone");
+    repo.backup(&server, &[]);
+    server.archive_now();
+    let bindir = server.postgres().bindir().to_str().unwrap();
+    let args = ["--database", "shop", "--set", "shared_bufers=1GB", "--bindir", bindir];
+    let gone = ["restore", &repo.fresh_directory(), "--database", "gone", "--bindir", bindir];
+    repo.pgreel.run(gone).code(1).stderr_has("there is no database \"gone\"");
+    let (mut copy, _) = repo.restore(server.postgres(), &args);
+    let auto = copy.data_dir().join("postgresql.auto.conf");
+    std::fs::write(&auto, std::fs::read_to_string(&auto).unwrap().replace("shared_bufers", "#")).unwrap();
+    copy.start();
+    assert_eq!(copy.sql(NAMES), "postgres,shop,template0");
+    assert_eq!(copy.sql_in("shop", "select pg_xact_commit_timestamp(xmin) is not null from owner"), "t");
 }
 
 #[test]
@@ -99,4 +131,8 @@ fn a_name_means_the_database_that_has_it_at_the_target() {
     assert!(!Path::new(&directory).exists());
     refuse(&["green"]).stderr_has("there is no database \"green\"");
     assert!(!Path::new(&directory).join("global/pg_control").exists());
+    repo.pgreel
+        .run(["restore", &directory, "--bindir", bindir.to_str().unwrap(), "--database", "blue"])
+        .success();
+    refuse(&["blue"]).stderr_has("is not empty");
 }

@@ -164,7 +164,55 @@ fn of_two_copies_that_took_one_timeline_only_the_first_gets_into_the_archive() {
     }
     second.wait_until("(select last_failed_wal = '00000002.history' from pg_stat_archiver)");
     assert_eq!(second.sql("select archived_count from pg_stat_archiver"), "0");
+    repo.pgreel
+        .server(&second)
+        .run(["setup", "--no-module"])
+        .code(1)
+        .stderr_has("another server has archived");
     assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "2"])), "1,2,4");
+}
+
+#[test]
+fn a_copy_that_was_sealed_before_its_original_ended_is_no_rival() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let (mut original, target) = stopped_original(&repo, &postgres);
+    let (mut copy, _) = repo.restore(&postgres, &["--xid", &target, "--archive"]);
+    original.start();
+    // The time of a checkpoint is in whole seconds.
+    original.sql("select pg_sleep(2)");
+    mark(&original, 4);
+    original.archive_now();
+    original.stop();
+    copy.start();
+    mark(&copy, 5);
+    copy.archive_now();
+    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2,5");
+
+    original.start();
+    mark(&original, 6);
+    original.archive_now();
+    repo.pgreel.run(["restore", "--dry-run", &repo.fresh_directory()]).code(1).stderr_has("compete");
+}
+
+#[test]
+fn commits_in_the_first_segment_of_a_timeline_are_not_left_behind() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let (_, target) = stopped_original(&repo, &postgres);
+    let (mut copy, _) = repo.restore(&postgres, &["--xid", &target, "--archive"]);
+    let directory = copy.data_dir().to_str().unwrap().to_owned();
+    let again =
+        |args: &[&str]| repo.pgreel.run([&["restore", &directory, "--delta", "--archive"], args].concat());
+    // No server has run, so there is nothing to lose.
+    assert!(!again(&["--xid", &target]).success().stderr.contains("wal push"));
+    copy.start();
+    mark(&copy, 4);
+    copy.wait_until("(select archived_count = 1 from pg_stat_archiver)");
+    copy.shut_down(Shutdown::Immediate);
+
+    let refusal = again(&[]).code(1).stderr_has("commits that are not archived").stderr;
+    let command = refusal.split('`').nth(1).unwrap();
+    repo.pgreel.run(command.split(' ').skip(1)).success();
+    assert_eq!(marks(&repo.recover(&postgres, &[])), "1,2,4");
 }
 
 #[test]

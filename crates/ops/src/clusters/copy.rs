@@ -5,23 +5,25 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use pgreel_base::{Error, refused};
 use pgreel_datadir::ClusterState;
-use pgreel_history::{ClusterHistory, postgres_time};
+use pgreel_history::{ClusterHistory, postgres_time, seals};
 use pgreel_repo::Cluster;
 use pgreel_wal::{History, Lsn, Timeline};
 
 use super::WalEnd;
 use crate::datadir;
 
-/// The setting that marks a copy which lacks databases.
-pub(crate) const PARTIAL_COPY: &str = "pgreel_restore.partial";
-
-pub(crate) fn lacks_databases() -> Error {
-    refused!("this copy was restored with --database, so it can never archive or replace the original")
-        .with_hint("move its data with pg_dump, or restore the whole cluster.")
+/// Fails if a timeline with this history comes from `restore --database`.
+pub(crate) fn ensure_whole(history_file: &[u8]) -> Result<()> {
+    ensure!(
+        !seals::lacks_databases(history_file),
+        refused!("this copy was restored with --database, so it can never archive or replace the original")
+            .with_hint("move its data with pg_dump, or restore the whole cluster.")
+    );
+    Ok(())
 }
 
 /// Where a server left the WAL that it was recovered from.

@@ -68,7 +68,12 @@ pub fn store(cluster: Cluster, file: &impl Source, repair: bool) -> Result<Unack
             ensure!(len == size, "{name} has {len} bytes, but this cluster's segments have {size}");
             Some(cluster.segment(segment)?)
         }
-        _ => None,
+        FileName::History(_) => {
+            let mut content = Vec::new();
+            file.open()?.read_to_end(&mut content)?;
+            crate::clusters::copy::ensure_whole(&content).map(|()| None)?
+        }
+        FileName::Backup(..) => None,
     };
     let failed = || format!("cannot archive {name}");
     let mut prepared =
@@ -157,6 +162,9 @@ fn conflict(
         }
         _ if is_damaged => {
             "this copy is damaged. If the archived one came from a standby or `receive`, put it in this one's place with `pgreel wal fetch`."
+        }
+        _ if matches!(file.name(), FileName::History(_)) => {
+            "another server took this timeline first. Make this one anew, with `pgreel restore --archive`."
         }
         _ => "two servers may be archiving as the same primary. Was one cloned with archive_mode on?",
     };

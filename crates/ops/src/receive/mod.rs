@@ -215,6 +215,7 @@ fn save_histories(replication: &mut Replication, cluster: &Cluster, timeline: Ti
         return Ok(History::root(timeline));
     }
     let content = replication.timeline_history(timeline)?;
+    crate::clusters::copy::ensure_whole(&content)?;
     let history = History::parse(timeline, &content)?;
     for (ancestor, _) in history.spans().filter(|(ancestor, _)| (2..timeline.0).contains(&ancestor.0)) {
         if !archived.contains(&ancestor) {

@@ -10,7 +10,7 @@ use pgreel_repo::Cluster;
 use pgreel_wal::{FileName, History};
 
 use super::settings;
-use crate::clusters::copy::{Branch, ensure_original_has_ended, lacks_databases, timeline_is_taken};
+use crate::clusters::copy::{Branch, ensure_original_has_ended, ensure_whole, timeline_is_taken};
 use crate::clusters::{contradiction, owner_of};
 
 /// Makes an inert copy the real thing, from its next start on. Gives the names of the settings that are as before.
@@ -20,7 +20,6 @@ pub fn activate(cluster: &Cluster, root: &Path) -> Result<Vec<String>> {
         refused!("{} is not an inert copy", root.display())
             .with_detail("Only a directory that `restore` made without --archive is, until it is activated.")
     );
-    ensure!(!settings::is_partial(root)?, lacks_databases());
     let wanted = cluster.identity().system_id;
     if let Some(owner) = owner_of(root).filter(|&owner| owner != wanted) {
         return Err(contradiction(&root.display().to_string(), owner, wanted).into());
@@ -56,5 +55,7 @@ fn branch_of(root: &Path) -> Result<Option<Branch>> {
     let Some((timeline, path)) = newest else { return Ok(None) };
     // The promotion wrote the file, whose time may be coarse.
     let time = Timestamp::try_from(fs_err::metadata(&path)?.modified()?)? + SignedDuration::from_secs(1);
-    Ok(Some(Branch::promoted(History::parse(timeline, &fs_err::read(path)?)?, time)))
+    let content = fs_err::read(path)?;
+    ensure_whole(&content)?;
+    Ok(Some(Branch::promoted(History::parse(timeline, &content)?, time)))
 }

@@ -1,17 +1,17 @@
 //! `restore --database`: which databases are wanted, and dropping the others from the result.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pgreel_base::{Error, ErrorKind, if_there, refused};
-use pgreel_datadir::Encoding;
+use pgreel_datadir::{ControlFile, Encoding};
 use pgreel_history::Plan;
 use pgreel_redo::Filter;
 use pgreel_snapshot::Snapshot;
-use pgreel_snapshot::catalog::{Catalog, Catalogs, Follower};
+use pgreel_snapshot::catalog::{Catalog, Catalogs, Follower, Row};
 use pgreel_wal::typed::database::{self, Database};
 use pgreel_wal::typed::xact;
 
@@ -26,14 +26,19 @@ const DEFAULT: &str = "postgres";
 /// Each name that a database has or may have, with its OID.
 type Names = BTreeSet<(Vec<u8>, u32)>;
 
+/// What is replayed.
 pub(super) struct Databases {
+    /// The OIDs that the named ones and the templates may have, and those of the databases that they are copied from.
+    replayed: BTreeSet<u32>,
+    wanted: Vec<String>,
+}
+
+/// The databases of the replayed directory.
+pub(super) struct Found<'a> {
+    all: Names,
     /// The named ones and the templates.
     kept: Names,
-    /// Their OIDs, and those of the databases that they are copied from.
-    replayed: BTreeSet<u32>,
-    /// Whether the names are those at the target. Otherwise they are the backup's, which is far quicker to learn.
-    is_certain: bool,
-    wanted: Vec<String>,
+    wanted: &'a [String],
 }
 
 pub(super) fn check_request(request: &Request) -> Result<()> {
@@ -54,12 +59,29 @@ pub(super) fn check_request(request: &Request) -> Result<()> {
     Ok(())
 }
 
-fn names_in(catalogs: &Catalogs) -> Names {
-    catalogs.rows(0, Catalog::Database).filter_map(|row| Some((row.name()?.to_vec(), row.oid()))).collect()
+fn names_in<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Names {
+    rows.into_iter().filter_map(|row| Some((row.name()?.to_vec(), row.oid()))).collect()
 }
 
 fn is_among(name: &[u8], wanted: &[String]) -> bool {
     wanted.iter().map(String::as_str).chain(TEMPLATES).any(|wanted| Encoding::any_spells(name, wanted))
+}
+
+fn named(names: &Names, wanted: &str) -> Vec<u32> {
+    names.iter().filter(|(name, _)| Encoding::any_spells(name, wanted)).map(|(_, oid)| *oid).collect()
+}
+
+fn ensure_all_exist(rows: &[&Row], wanted: &[String], plan: &Plan) -> Result<()> {
+    let names = names_in(rows.iter().copied());
+    let Some(name) = wanted.iter().find(|name| named(&names, name).is_empty()) else { return Ok(()) };
+    let text =
+        |name| Encoding::of_shared_name(name, rows.iter().filter_map(|row| row.encoding())).decode(name);
+    let all: BTreeSet<String> = names.iter().map(|(name, _)| text(name)).collect();
+    bail!(
+        refused!("there is no database {name:?} at {}", plan.achieved)
+            .with_detail(format!("There are: {}.", Vec::from_iter(all).join(", ")))
+            .with_hint("for one that was dropped, `pgreel wal events` gives a target before that.")
+    )
 }
 
 impl Databases {
@@ -71,29 +93,20 @@ impl Databases {
         is_careful: bool,
     ) -> Result<Databases> {
         let mut catalogs = Catalogs::read_shared(|path| backup.small_file(path))?;
-        let named = |names: &Names, wanted: &str| -> Vec<u32> {
-            names.iter().filter(|(name, _)| Encoding::any_spells(name, wanted)).map(|(_, oid)| *oid).collect()
-        };
-        let in_backup = names_in(&catalogs);
+        let in_backup = names_in(catalogs.rows(0, Catalog::Database));
         let lasts = |name: &String| matches!(named(&in_backup, name)[..], [oid] if !plan.survey.dropped_databases.contains(&oid));
-        let (is_certain, mut copies) = (is_careful || !wanted.iter().all(lasts), Vec::new());
-        if is_certain {
+        let mut copies = Vec::new();
+        if is_careful || !wanted.iter().all(lasts) {
             catalogs = follow(plan, catalogs, &mut copies)?;
         }
-        let names = names_in(&catalogs);
-        if let Some(name) = wanted.iter().find(|name| named(&names, name).is_empty()) {
-            let all: BTreeSet<String> = names.iter().map(|(name, _)| catalogs.shared_text(name)).collect();
-            let error = refused!("there is no database {name:?} at {}", plan.achieved)
-                .with_detail(format!("There are: {}.", Vec::from_iter(all).join(", ")))
-                .with_hint("for one that was dropped, `pgreel wal events` gives a target before that.");
-            return Err(error.into());
-        }
-        let kept: Names = names.into_iter().filter(|(name, _)| is_among(name, wanted)).collect();
-        let mut replayed: BTreeSet<u32> = kept.iter().map(|(_, oid)| *oid).chain([0]).collect();
+        let rows: Vec<&Row> = catalogs.rows(0, Catalog::Database).collect();
+        ensure_all_exist(&rows, wanted, plan)?;
+        let kept = names_in(rows).into_iter().filter(|(name, _)| is_among(name, wanted));
+        let mut replayed: BTreeSet<u32> = kept.map(|(_, oid)| oid).chain([0]).collect();
         for (source, copy) in copies.into_iter().rev() {
             replayed.extend(replayed.contains(&copy).then_some(source));
         }
-        Ok(Databases { kept, replayed, is_certain, wanted: wanted.to_vec() })
+        Ok(Databases { replayed, wanted: wanted.to_vec() })
     }
 
     pub(super) fn replays(&self, database: u32) -> bool {
@@ -105,17 +118,20 @@ impl Databases {
         Filter::new(move |rel| replayed.contains(&rel.database))
     }
 
-    /// Whether the replayed directory shows that these were the right databases. A rename can have intervened.
-    pub(super) fn are_right(&self, root: &Path, copies: &[(u32, u32)], has_later_wal: bool) -> Result<bool> {
-        let is_concerned = |(name, oid): &(Vec<u8>, u32)| {
-            is_among(name, &self.wanted) || self.kept.iter().any(|(_, kept)| kept == oid)
-        };
-        let is_unchanged =
-            || anyhow::Ok(names_at(root)?.into_iter().filter(is_concerned).collect::<Names>() == self.kept);
-        let has_sources = copies.iter().all(|&(source, copy)| self.replays(source) || !self.replays(copy));
-        Ok(has_sources && ((self.is_certain && !has_later_wal) || is_unchanged()?))
+    /// Gives nothing if the replayed directory shows that these were the wrong databases. A rename can have intervened.
+    pub(super) fn find(&self, root: &Path, copies: &[(u32, u32)], plan: &Plan) -> Result<Option<Found<'_>>> {
+        let read = |path: &str| if_there(fs_err::read(root.join(path))).map(Option::unwrap_or_default);
+        let rows = Catalogs::databases_at_rest(read)?;
+        ensure_all_exist(&Vec::from_iter(&rows), &self.wanted, plan)?;
+        let all = names_in(&rows);
+        let kept: Names = all.iter().filter(|(name, _)| is_among(name, &self.wanted)).cloned().collect();
+        let is_whole = kept.iter().all(|(_, oid)| self.replays(*oid))
+            && copies.iter().all(|&(source, copy)| self.replays(source) || !self.replays(copy));
+        Ok(is_whole.then_some(Found { all, kept, wanted: &self.wanted }))
     }
+}
 
+impl Found<'_> {
     fn keeps(&self, database: u32) -> bool {
         self.kept.iter().any(|(_, oid)| *oid == database)
     }
@@ -131,10 +147,8 @@ impl Databases {
         Ok(())
     }
 
-    /// Has PostgreSQL drop the others, so that no catalog speaks of them.
-    pub(super) fn drop_others(&self, root: &Path, programs: &Programs) -> Result<()> {
-        let all: BTreeMap<u32, Vec<u8>> =
-            names_at(root)?.into_iter().map(|(name, oid)| (oid, name)).collect();
+    /// Has PostgreSQL drop the others, so that no catalog speaks of them. It reads no settings file.
+    pub(super) fn drop_others(&self, root: &Path, programs: &Programs, control: &ControlFile) -> Result<()> {
         let kept = self.kept.iter().map(|(_, oid)| oid.to_string()).collect::<Vec<_>>().join(", ");
         // One statement a line. The names can be in any encoding, so they are replaced unseen.
         let mut script = format!(
@@ -142,11 +156,11 @@ impl Databases {
              delete from pg_shdepend where classid = 'pg_subscription'::regclass and objid not in (select oid from pg_subscription)\n\
              update pg_database set datname = 'pgreel_left_out_' || oid, datistemplate = false where oid not in ({kept})\n"
         );
-        for oid in all.keys().filter(|&&oid| !self.keeps(oid)) {
+        for (_, oid) in self.all.iter().filter(|(_, oid)| !self.keeps(*oid)) {
             script += &format!("drop database if exists pgreel_left_out_{oid}\n");
         }
         let has = |wanted: &str| self.kept.iter().any(|(name, _)| name == wanted.as_bytes());
-        if !has(DEFAULT) && has(TEMPLATES[0]) && all.values().any(|name| name == DEFAULT.as_bytes()) {
+        if !has(DEFAULT) && has(TEMPLATES[0]) && self.all.iter().any(|(name, _)| name == DEFAULT.as_bytes()) {
             script += &format!("create database {DEFAULT} template {} strategy file_copy\n", TEMPLATES[0]);
         }
 
@@ -155,6 +169,11 @@ impl Databases {
             .args(["--single", "-D"])
             .arg(root)
             .args(SINGLE_USER.iter().map(|setting| format!("--{setting}")));
+        postgres.args(control.limits().map(|(name, value)| format!("--{name}={value}")));
+        let wal_level = if control.parameters().wal_level == 2 { "logical" } else { "replica" };
+        postgres.arg(format!("--wal_level={wal_level}"));
+        postgres.arg(format!("--wal_log_hints={}", control.wal_log_hints()));
+        postgres.arg(format!("--track_commit_timestamp={}", control.track_commit_timestamp()));
         postgres.args(programs.major.has_transaction_timeout().then_some("--transaction_timeout=0"));
         // A session cannot rename or drop its own database, and must not be in the template that it copies.
         let way_in = TEMPLATES[1..]
@@ -175,33 +194,27 @@ impl Databases {
             output.status.success(),
             Error::new(ErrorKind::Failed, "PostgreSQL could not drop the databases that were left out")
                 .with_detail(String::from_utf8_lossy(&output.stderr).trim_end())
-                .with_hint("the named databases are restored. The others refuse connections, and DROP DATABASE removes them.")
+                .with_hint("the copy cannot start. Mend the cause and run this command again, or restore without --database.")
         );
         Ok(())
     }
 }
 
-/// Nothing that the copy's own configuration says can outrank these.
+/// Nothing that a database or a role has set can outrank these.
 const SINGLE_USER: [&str; 12] = [
+    "config_file=/dev/null",
+    "allow_in_place_tablespaces=on",
     "exit_on_error=on",
     "search_path=pg_catalog",
     "default_transaction_read_only=off",
     "statement_timeout=0",
     "synchronous_standby_names=",
-    "shared_preload_libraries=",
     "session_preload_libraries=",
     "shared_buffers=16MB",
     "huge_pages=off",
-    "log_destination=stderr",
     "log_checkpoints=off",
     "log_statement=none",
 ];
-
-fn names_at(root: &Path) -> Result<Names> {
-    Ok(names_in(&Catalogs::read_shared(|path| {
-        if_there(fs_err::read(root.join(path))).map(Option::unwrap_or_default)
-    })?))
-}
 
 /// The shared catalogs at the target. `copies` gets the source and the result of each copy of a database's files.
 fn follow(plan: &Plan, catalogs: Catalogs, copies: &mut Vec<(u32, u32)>) -> Result<Catalogs> {

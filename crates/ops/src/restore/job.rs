@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use pgreel_base::{Progress, parallel, refused};
 use pgreel_datadir::BackupLabel;
-use pgreel_history::{ClusterHistory, Plan, Target};
+use pgreel_history::{ClusterHistory, Plan, Target, seals};
 use pgreel_redo::Sealed;
 use pgreel_snapshot::Snapshot;
 use pgreel_wal::{FileName, Lsn, Timeline};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::databases::Databases;
+use super::databases::{Databases, Found};
 use super::destination::Destination;
 use super::files::Files;
 use super::native::{Native, Outcome, Reach};
@@ -132,12 +132,13 @@ impl Job<'_> {
                     (job.history, job.plan) = (&later.history, &later.plan);
                     settings = Settings::decide(&job, &destination, true)?;
                 }
-                if let Some(databases) = self.databases
-                    && !databases.are_right(&destination.root, &sealed.copies, later.is_some())?
-                {
-                    return Ok(None);
-                }
-                job.finish_sealed(sealed, &settings, &destination)?;
+                let find =
+                    |databases| Databases::find(databases, &destination.root, &sealed.copies, job.plan);
+                let found = match self.databases.map(find).transpose()? {
+                    Some(None) => return Ok(None),
+                    found => found.flatten(),
+                };
+                job.finish_sealed(sealed, found, &mut settings, &destination)?;
                 (job, Some(Timeline(sealed.control.checkpoint().timeline.get())))
             }
             Outcome::ToRecover { control, label } => {
@@ -160,27 +161,36 @@ impl Job<'_> {
         Ok(Some((report, destination)))
     }
 
-    fn finish_sealed(&self, sealed: &Sealed, settings: &Settings, destination: &Destination) -> Result<()> {
+    fn finish_sealed(
+        &self,
+        sealed: &Sealed,
+        databases: Option<Found>,
+        settings: &mut Settings,
+        destination: &Destination,
+    ) -> Result<()> {
         let (root, wal) = (&destination.root, &self.plan.wal);
         let folder = root.join("pg_wal");
         // The time makes the file this copy's alone. If another server takes the same number before this one starts, the
         // archive refuses the file, and with it all of this timeline's WAL.
-        let reason =
-            format!("sealed by pgreel at {}, {}", self.plan.achieved, wal.cluster.repository().now());
+        let when = format!("at {}, {}", self.plan.achieved, wal.cluster.repository().now());
+        let reason = seals::reason(self.databases.is_some(), &when);
         seal::write_wal(wal, sealed, &reason, &folder)?;
         seal::place_histories(&wal.cluster, &folder)?;
-        match self.databases {
-            Some(databases) => databases.abort_prepared(root)?,
-            None => {
-                let timeline = Timeline(sealed.control.checkpoint().timeline.get());
-                seal::mark(&folder, FileName::History(timeline), "ready")?
-            }
-        }
-        settings.write()?;
-        destination.finish(&sealed.control)?;
-        self.databases
-            .zip(self.programs)
-            .map_or(Ok(()), |(databases, programs)| databases.drop_others(root, programs))
+        seal::mark(
+            &folder,
+            FileName::History(Timeline(sealed.control.checkpoint().timeline.get())),
+            "ready",
+        )?;
+        let Some((databases, programs)) = databases.zip(self.programs) else {
+            settings.write()?;
+            return destination.finish(&sealed.control);
+        };
+        databases.abort_prepared(root)?;
+        settings.withhold(root)?;
+        destination.finish_after(&sealed.control, || {
+            databases.drop_others(root, programs, &sealed.control)?;
+            settings.write()
+        })
     }
 
     /// Summaries cannot show that a stored segment has rotted.

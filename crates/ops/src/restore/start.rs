@@ -200,7 +200,7 @@ impl Server<'_> {
             .with_detail(format!("{} ends with:", path.display()))
             .with_detail(lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n"))
             .with_hint(format!(
-                "mend the cause, and run `pg_ctl start -D {root}`. If the port is taken, add `-o --port=5433`."
+                "mend the cause, and run `pg_ctl start -D {root}`. What --set gave is in postgresql.auto.conf there. If the port is taken, add `-o --port=5433`."
             ))
     }
 }

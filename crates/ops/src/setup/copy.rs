@@ -1,22 +1,18 @@
 //! Asking a running server where it left the WAL that it was recovered from.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use pgreel_base::unless_lost;
 use pgreel_client::Connection;
-use pgreel_history::ClusterHistory;
+use pgreel_history::{ClusterHistory, seals};
 use pgreel_repo::Cluster;
 use pgreel_wal::{FileName, History, SegmentName};
 
-use crate::clusters::copy::{
-    Branch, PARTIAL_COPY, ensure_original_has_ended, lacks_databases, timeline_is_taken,
-};
+use crate::clusters::copy::{Branch, ensure_original_has_ended, ensure_whole, timeline_is_taken};
 use crate::session::{read_file, setting};
 
 /// Fails if the server would archive beside the primary that it was copied from.
 pub(super) fn ensure_not_a_copy(session: &mut Connection, cluster: &Cluster) -> Result<()> {
-    let mark = session.query_value("select current_setting($1, true)", &[PARTIAL_COPY])?;
-    ensure!(mark.is_none_or(|mark| mark.is_empty()), lacks_databases());
     let archive = ClusterHistory::take(cluster)?;
     let branch = match session.parameter("in_hot_standby") == Some("on") {
         true => branch_of_recovery(session)?,
@@ -57,12 +53,23 @@ fn branch_of_primary(session: &mut Connection, archive: &ClusterHistory) -> Resu
 
     let path = format!("pg_wal/{}", FileName::History(timeline));
     let Some(content) = read_file(session, &path)? else { return Ok(None) };
+    ensure_whole(&content)?;
     let history = History::parse(timeline, &content)?;
-    if unless_lost(archive.cluster.history(timeline))?.flatten().is_some_and(|archived| archived != history) {
-        return Err(timeline_is_taken(timeline, "The two began it at different positions.").into());
+    let fork = history.span(timeline).unwrap_or_default().start;
+    let archived = unless_lost(archive.cluster.history_file(timeline))?.flatten();
+    let is_sealed = seals::is_sealed_at(&content, fork);
+    if let Some(archived) = &archived {
+        if History::parse(timeline, archived).is_ok_and(|archived| archived != history) {
+            return Err(timeline_is_taken(timeline, "The two began it at different positions.").into());
+        }
+        if is_sealed && *archived != content {
+            return Err(timeline_is_taken(timeline, "Two restores began it.").into());
+        }
     }
-    // The file was written by the promotion, and the server rounds its time down.
-    let sql = "select extract(epoch from modification)::bigint + 1 from pg_stat_file($1)";
-    let time = Timestamp::from_second(session.query_value(sql, &[&path])?.unwrap_or_default().parse()?)?;
+    // A promotion writes the file. A seal does so early, and its server archives the file when it starts.
+    let began = if is_sealed && archived.is_some() { "pg_postmaster_start_time()" } else { "modification" };
+    // The server rounds the file's time down.
+    let sql = format!("select extract(epoch from {began})::bigint + 1 from pg_stat_file($1)");
+    let time = Timestamp::from_second(session.query_value(&sql, &[&path])?.unwrap_or_default().parse()?)?;
     Ok(Some(Branch::promoted(history, time)))
 }

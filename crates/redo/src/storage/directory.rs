@@ -37,6 +37,10 @@ impl<'a> Directory<'a> {
         })
     }
 
+    pub fn writeback(&self) -> &Writeback {
+        &self.writeback
+    }
+
     fn make_all(&self, path: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(self.directory_mode).create(path)
     }

@@ -99,12 +99,15 @@ impl Cluster {
         if timeline == Timeline(1) {
             return Ok(Some(History::root(timeline)));
         }
+        let parsed = self.history_file(timeline)?.map(|content| History::parse(timeline, &content));
+        parsed.transpose().map_err(|error| Error::damaged(self.file_key(FileName::History(timeline)), error))
+    }
+
+    /// The content of that file.
+    pub fn history_file(&self, timeline: Timeline) -> Result<Option<Vec<u8>>> {
         let Some(file) = self.open(FileName::History(timeline))? else { return Ok(None) };
         let mut content = Vec::new();
-        file.read_frame(0, &mut content)?;
-        History::parse(timeline, &content)
-            .map(Some)
-            .map_err(|error| Error::damaged(self.file_key(file.name), error))
+        file.read_frame(0, &mut content).map(|_| Some(content))
     }
 }
 

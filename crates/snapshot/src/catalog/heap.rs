@@ -42,29 +42,49 @@ const XMIN_COMMITTED: u16 = 0x0100;
 const XMIN_ABORTED: u16 = 0x0200;
 const XMAX_COMMITTED: u16 = 0x0400;
 const XMAX_ABORTED: u16 = 0x0800;
+const XMAX_IS_MULTI: u16 = 0x1000;
 
-/// Each tuple of a heap page, with its item number and the transaction that wrote it.
-pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+fn headed(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Row)> {
     let pointers = page.get(HEADER_SIZE..page::header(page).lower.get().into()).unwrap_or_default();
     (1..).zip(pointers.as_chunks().0).filter_map(|(item, &pointer)| {
         let pointer = u32::from_le_bytes(pointer) as usize;
         let (offset, is_normal, len) = (pointer & 0x7FFF, pointer >> 15 & 3 == 1, pointer >> 17);
         let tuple = page.get(offset..offset + len).filter(|_| is_normal)?;
         let (header, _) = TupleHeader::ref_from_prefix(tuple).ok()?;
-        let flags = header.logged.flags.get();
-        let state = match flags {
+        Some((item, header, Row(tuple.get(header.logged.data_offset.into()..)?.into())))
+    })
+}
+
+impl TupleHeader {
+    fn state(&self) -> State {
+        let flags = self.logged.flags.get();
+        match flags {
             _ if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
-            _ if header.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
+            _ if self.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
             _ if flags & XMAX_COMMITTED != 0 => State::Dead,
             _ => State::Doubtful,
-        };
-        Some((
-            item,
-            Xid(header.xmin.get()),
-            state,
-            Row(tuple.get(header.logged.data_offset.into()..)?.into()),
-        ))
-    })
+        }
+    }
+}
+
+/// Each tuple of a heap page, with its item number and the transaction that wrote it.
+pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+    headed(page).map(|(item, header, row)| (item, Xid(header.xmin.get()), header.state(), row))
+}
+
+/// The rows of a page that a new session would see. One that a multixact has changed is among them.
+pub fn visible<E>(page: &Page, has_committed: impl Fn(Xid) -> Result<bool, E>) -> Result<Vec<Row>, E> {
+    let mut rows = Vec::new();
+    for (_, header, row) in headed(page).filter(|(_, header, _)| header.state() != State::Dead) {
+        let flags = header.logged.flags.get();
+        let may_be_gone = header.state() == State::Doubtful && flags & XMAX_IS_MULTI == 0;
+        if (flags & XMIN_COMMITTED != 0 || has_committed(Xid(header.xmin.get()))?)
+            && !(may_be_gone && has_committed(Xid(header.xmax.get()))?)
+        {
+            rows.push(row);
+        }
+    }
+    Ok(rows)
 }
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]

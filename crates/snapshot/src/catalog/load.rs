@@ -4,7 +4,9 @@ use pgreel_base::Result;
 use pgreel_datadir::RelationPath;
 use pgreel_repo::backup::Node;
 
-use super::{Catalog, Catalogs};
+use pgreel_wal::Xid;
+
+use super::{Catalog, Catalogs, Row, heap};
 use crate::Snapshot;
 
 const RELATION_MAP: &str = "pg_filenode.map";
@@ -28,6 +30,27 @@ impl Catalogs {
     pub fn read_shared<E>(read: impl Fn(&str) -> Result<Vec<u8>, E>) -> Result<Catalogs, E> {
         let mut catalogs = Catalogs::default();
         catalogs.load("global/", 0, read).map(|()| catalogs)
+    }
+
+    /// The rows of `pg_database` in a directory that needs no recovery, where `pg_xact` settles every doubt.
+    pub fn databases_at_rest<E>(read: impl Fn(&str) -> Result<Vec<u8>, E>) -> Result<Vec<Row>, E> {
+        const FIRST_NORMAL: u32 = 3;
+        const PER_FILE: u32 = 1 << 20;
+        const COMMITTED: u8 = 1;
+        let has_committed = |Xid(xid)| {
+            if xid < FIRST_NORMAL {
+                return Ok(xid != 0);
+            }
+            let statuses = read(&format!("pg_xact/{:04X}", xid / PER_FILE))?;
+            Ok(statuses
+                .get((xid % PER_FILE / 4) as usize)
+                .is_some_and(|byte| byte >> (xid % 4 * 2) & 3 == COMMITTED))
+        };
+        let mut catalogs = Catalogs::default();
+        catalogs.take_relation_map(0, &read(&format!("global/{RELATION_MAP}"))?);
+        let content = read(&format!("global/{}", catalogs.file_of(0, Catalog::Database).1))?;
+        let pages = content.as_chunks().0.iter().map(|page| heap::visible(page, has_committed));
+        Ok(pages.collect::<Result<Vec<_>, E>>()?.into_iter().flatten().collect())
     }
 
     fn load<E>(

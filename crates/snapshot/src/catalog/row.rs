@@ -149,7 +149,7 @@ impl Row {
     }
 
     /// Of a row of `pg_database`.
-    pub(super) fn encoding(&self) -> Option<Encoding> {
+    pub fn encoding(&self) -> Option<Encoding> {
         Encoding::from_number(self.part::<Database>()?.encoding.get())
     }
 

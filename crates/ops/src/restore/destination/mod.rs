@@ -66,11 +66,15 @@ impl Destination {
         let mut marker = Unfinished { system_id, added: None };
         let mut old_control = None;
         if is_occupied {
+            // `--database` takes no `--delta`, and all that an unfinished restore into an empty directory left is ours.
+            let is_resumed =
+                job.databases.is_some() && Unfinished::read(&root)?.is_some_and(|it| it.added.is_none());
             ensure!(
-                placement.delta,
-                refused!("{} is not empty", root.display()).with_hint(
-                    "choose an empty directory, or give --delta to restore over an old copy of this cluster."
-                )
+                placement.delta || is_resumed,
+                refused!("{} is not empty", root.display()).with_hint(match job.databases {
+                    Some(_) => "choose an empty directory.",
+                    None => "choose an empty directory, or give --delta to restore over an old copy of this cluster.",
+                })
             );
             contents::ensure_no_linked_data(&root)?;
             old_control = if_there(fs_err::read(root.join(ControlFile::PATH)))?;
@@ -88,7 +92,7 @@ impl Destination {
             && !job.has_target()
             && !super::settings::is_inert(&root)?
         {
-            old_wal.ensure_no_commit_is_lost(job.plan)?;
+            old_wal.ensure_no_commit_is_lost(job)?;
         }
         let duplicates = places::duplicates(job.backup);
         Ok(Destination {
@@ -233,9 +237,19 @@ impl Destination {
 
     /// Makes everything durable, and then the directory one that can start.
     pub(super) fn finish(&self, control: &ControlFile) -> Result<()> {
+        self.finish_after(control, || Ok(()))
+    }
+
+    /// The directory has its control file during `last_step`, and still counts as unfinished.
+    pub(super) fn finish_after(
+        &self,
+        control: &ControlFile,
+        last_step: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         self.sync()?;
         // pg_control goes last: a directory without it cannot start, so a crash above leaves nothing that looks whole.
         replace_file(&self.root.join(ControlFile::PATH), &control.to_bytes())?;
+        last_step()?;
         Unfinished::remove(&self.root)
     }
 }

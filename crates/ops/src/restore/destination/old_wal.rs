@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use pgreel_base::{if_there, refused};
-use pgreel_history::{Inventory, Plan};
+use pgreel_history::{Inventory, Plan, seals};
 use pgreel_wal::typed::xact;
-use pgreel_wal::{FileName, Lsn, Reader, Segment, Timeline};
+use pgreel_wal::{FileName, History, Lsn, Reader, Segment, Timeline};
 
 use super::clearing::check_removal;
 use crate::datadir;
+use crate::restore::Job;
 
 /// How the names begin of what else the server and `wal fetch` keep there.
 const SCRATCH: [&str; 7] =
@@ -53,7 +54,10 @@ impl OldWal {
                 continue;
             }
             check_removal(&path)?;
-            match file.filter(is_precious) {
+            // The WAL of a copy that lacks databases drops them, so it can never be archived.
+            let is_whole =
+                |file: &FileName| !seals::lacks_databases(&history_file(&folder, timeline_of(*file)));
+            match file.filter(is_precious).filter(is_whole) {
                 Some(file) => files.push(file),
                 None => doomed.push(path),
             }
@@ -83,9 +87,15 @@ impl OldWal {
     }
 
     /// A server that replaces the original, with all that is archived, would begin a timeline without these commits.
-    pub(super) fn ensure_no_commit_is_lost(&self, plan: &Plan) -> Result<()> {
-        let (timeline, reached) = (plan.wal.timeline(), plan.survey.reached);
-        if let Some((_, lsn)) = self.last_commit.filter(|&(on, _)| on == timeline) {
+    pub(super) fn ensure_no_commit_is_lost(&self, job: &Job) -> Result<()> {
+        let (timeline, reached) = (job.plan.wal.timeline(), job.plan.survey.reached);
+        // The archive may have nothing yet of the timeline that the directory is on.
+        let is_newer = |on: Timeline| {
+            on > timeline
+                && job.request.goal.timeline.is_none()
+                && !job.history.inventory.abandoned.contains(&on)
+        };
+        if let Some((_, lsn)) = self.last_commit.filter(|&(on, _)| on == timeline || is_newer(on)) {
             let paths = self.precious.iter().map(|(path, _)| crate::shell_text(&path.to_string_lossy()));
             bail!(
                 refused!("the directory has commits that are not archived, and this restore would lose them")
@@ -125,6 +135,18 @@ impl OldWal {
     }
 }
 
+fn timeline_of(file: FileName) -> Timeline {
+    match file {
+        FileName::Segment(name) | FileName::Partial(name) | FileName::Backup(name, _) => name.timeline(),
+        FileName::History(timeline) => timeline,
+    }
+}
+
+/// Empty if it cannot be read, which gives no reason to let go of any WAL.
+fn history_file(folder: &Path, timeline: Timeline) -> Vec<u8> {
+    std::fs::read(folder.join(FileName::History(timeline).to_string())).unwrap_or_default()
+}
+
 /// `files` are in order.
 fn last_commit(folder: &Path, files: &[FileName], plan: &Plan) -> Option<(Timeline, Lsn)> {
     let cluster = &plan.wal.cluster;
@@ -138,9 +160,13 @@ fn last_commit(folder: &Path, files: &[FileName], plan: &Plan) -> Option<(Timeli
         if next != Some(segment) {
             reader = Reader::new();
         }
+        // A timeline's first segment begins with a copy of its parent's WAL.
+        let history = History::parse(segment.timeline, &history_file(folder, segment.timeline)).ok();
+        let fork = history.and_then(|history| history.span(segment.timeline)).unwrap_or_default().start;
         let read = datadir::read_records(&mut reader, &folder.join(file.to_string()), |record| {
             if let Ok(Some(outcome)) = xact::parse(record, cluster.identity().major)
                 && outcome.committed
+                && record.lsn() >= fork
                 && !is_in_result(segment.timeline, record.lsn())
             {
                 last = Some((segment.timeline, record.lsn()));

@@ -119,9 +119,11 @@ impl<'a> Files<'a> {
     pub(super) fn while_deferred<T>(&self, directory: &Directory, work: impl FnOnce(&Deferred) -> T) -> T {
         std::thread::scope(|scope| {
             scope.spawn(|| {
+                let early = || self.files.iter().filter(|file| file.is_early);
                 // What fails here is tried again when it is needed.
-                let _ = self.fetch(self.files.iter().filter(|file| file.is_early), OutputFile::fill);
+                let _ = self.fetch(early(), OutputFile::fill);
                 self.early_done.get_or_init(|| ());
+                early().for_each(|file| directory.writeback().request(file.path.clone(), 0..file.size));
             });
             work(&Deferred::new(self, directory))
         })

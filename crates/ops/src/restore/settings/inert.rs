@@ -4,7 +4,6 @@
 
 use super::Draft;
 use super::marked::Group;
-use crate::clusters::copy::PARTIAL_COPY;
 use crate::conf;
 use crate::restore::path_of;
 
@@ -64,8 +63,8 @@ pub(super) fn configure(draft: &mut Draft) {
 
     if draft.job.databases.is_some() {
         // A standby that followed this timeline would drop the other databases too.
-        for (name, value) in [(PARTIAL_COPY, "on"), ("archive_command", ""), ("archive_library", "")] {
-            draft.set(Group::Inert, name, value);
+        for name in ["archive_command", "archive_library"] {
+            draft.set(Group::Inert, name, "");
         }
     }
 

@@ -9,7 +9,6 @@ use anyhow::Result;
 use pgreel_base::if_there;
 
 use super::inherited::TARGETS;
-use crate::clusters::copy::PARTIAL_COPY;
 use crate::conf;
 use crate::datadir::replace_file;
 
@@ -110,11 +109,6 @@ pub fn forget_recovery(root: &Path) -> Result<Option<String>> {
 pub(in crate::restore) fn is_inert(root: &Path) -> Result<bool> {
     let content = if_there(fs_err::read(root.join(conf::AUTO)))?.unwrap_or_default();
     Ok(without(&content, Group::Inert).0 != content)
-}
-
-/// Whether `--database` made the copy.
-pub(in crate::restore) fn is_partial(root: &Path) -> Result<bool> {
-    Ok(conf::value_in(&fs_err::read(root.join(conf::AUTO))?, PARTIAL_COPY).is_some())
 }
 
 /// Removes the settings that keep a copy inert, and gives their names.

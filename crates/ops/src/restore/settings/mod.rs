@@ -13,11 +13,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use pgreel_base::refused;
+use pgreel_base::{if_there, refused};
 use pgreel_repo::backup::Node;
 
 pub use marked::forget_recovery;
-pub(super) use marked::{end_inertness, is_inert, is_partial};
+pub(super) use marked::{end_inertness, is_inert};
 
 use super::destination::{Destination, ensure_replaceable};
 use super::{Action, Job, Purpose};
@@ -106,6 +106,18 @@ impl Settings {
         let signal = if job.request.role.standby { "standby.signal" } else { "recovery.signal" };
         files.extend((!is_sealed).then(|| (destination.root.join(signal), Vec::new())));
         Ok(Settings { files, changes: draft.changes })
+    }
+
+    /// Takes the settings files out of the directory until they are written. No server starts there meanwhile, unless
+    /// it is given others.
+    pub(super) fn withhold(&mut self, root: &Path) -> Result<()> {
+        for path in [conf::MAIN, conf::AUTO].map(|name| root.join(name)) {
+            if let Some(content) = if_there(fs_err::read(&path))? {
+                fs_err::remove_file(&path)?;
+                self.files.entry(path).or_insert(content);
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn write(&self) -> Result<()> {
