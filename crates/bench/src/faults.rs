@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> Result<()> {
     let tally = &schedules.tally;
     let title = format!("{} schedules from seed {}, in {:.0?}", args.count, args.seed, began.elapsed());
     let mut table = Table::new(title, &["command", "succeeded", "gave up", "killed"]);
-    for (kind, name) in ["wal push", "backup", "expire"].into_iter().enumerate() {
+    for (kind, name) in ["wal push", "backup", "expire", "sync"].into_iter().enumerate() {
         let [succeeded, failed, killed] =
             [tally.succeeded, tally.failed, tally.killed].map(|all| all[kind].to_string());
         table.row([name.to_owned(), succeeded, failed, killed]);

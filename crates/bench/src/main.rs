@@ -19,6 +19,7 @@ mod run_oracle;
 mod sample;
 mod scale;
 mod soak;
+mod sync;
 
 use clap::Parser;
 
@@ -33,6 +34,8 @@ enum Benchmark {
     Restore(restore::Args),
     /// Time and memory of status, restore --dry-run and expire with many files and segments
     Scale(scale::Args),
+    /// Copy a repository to MinIO beside rclone, and keep it up to date among many segments
+    Sync(sync::Args),
     /// Size and speed of the codecs, beside zstd
     Codec(codec::Args),
     /// Commit behind a synchronous receiver, beside pg_receivewal
@@ -61,6 +64,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Scale(args) => scale::run(&args),
+        Benchmark::Sync(args) => sync::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
         Benchmark::Receive(args) => receive::run(&args),
         Benchmark::Crashes(args) => crashes::run(&args),

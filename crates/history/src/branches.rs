@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 
 use jiff::{SignedDuration, Timestamp};
 use pgreel_base::{Error, ErrorKind, Result, unless_lost};
-use pgreel_repo::backup::BackupKind;
+use pgreel_repo::backup::{BackupInfo, BackupKind};
 use pgreel_repo::notes::{self, Abandonment};
 use pgreel_repo::wal::{Facts, Summary, WalEventKind};
 use pgreel_wal::{Lsn, Timeline};
@@ -174,6 +174,26 @@ impl ClusterHistory {
             });
             if wanted.is_none() { error.with_detail("--timeline chooses an older one.") } else { error }
         })
+    }
+
+    /// The backup that `latest` names: the newest that leads to the timeline, whether it is sound or not.
+    pub fn latest_backup(&self, wanted: Option<Timeline>) -> Result<&BackupInfo> {
+        let none = |message: String| Error::new(ErrorKind::Unreachable, message);
+        if self.inventory.backups.is_empty() {
+            return Err(none("there is no backup yet".into()).with_hint("`pgreel backup` takes one."));
+        }
+        let wal = self.choose_timeline(wanted).map_err(|error| match error.kind() {
+            ErrorKind::Ambiguous => {
+                error.with_hint("name the backup by its id, which `pgreel status` lists.")
+            }
+            _ => error,
+        })?;
+        let latest = self.inventory.backups.iter().rfind(|info| wal.leads_from(info));
+        let latest = latest.ok_or_else(|| none(format!("no backup leads to timeline {}", wal.timeline())))?;
+        match self.inventory.unreadable.iter().find(|(id, _)| !id.began_before(&latest.id)) {
+            Some((_, damage)) => Err(damage.clone().while_doing("cannot tell which backup is the latest")),
+            None => Ok(latest),
+        }
     }
 
     fn rivalry(&self, older: &TimelineWal, newest: &TimelineWal) -> Result<Option<Rival>> {

@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use pgreel_base::{Error, ErrorKind, Result, parallel, unless_lost};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::notes::{self, Abandonment, Confirmation, Horizon, LAST};
+use pgreel_repo::notes::{self, Abandonment, Arrivals, Confirmation, Horizon, LAST};
 use pgreel_repo::wal::{ArchivedSegment, ListedTail};
 use pgreel_wal::{Lsn, Segment, Timeline};
 use rangemap::RangeSet;
@@ -24,6 +24,8 @@ pub struct Inventory {
     pub segments: Vec<ArchivedSegment>,
     /// The numbers of those segments.
     pub runs: BTreeMap<Timeline, RangeSet<u64>>,
+    /// What a `sync` has begun to store, and not finished.
+    pub arrivals: BTreeMap<Timeline, Arrivals>,
     /// What receivers have streamed, in the same order. The whole segment supersedes a tail, if it is there too.
     pub tails: Vec<ListedTail>,
     /// The timelines whose own WAL is all in tails.
@@ -48,12 +50,15 @@ impl Inventory {
         let Backups { readable: backups, unreadable, abandoned } = Backups::read(cluster)?;
         let tails = cluster.tails()?;
         let threads = cluster.repository().lookups();
-        let segments =
+        let mut segments =
             parallel::map(cluster.segment_folders()?, threads, |folder| cluster.segments_in(folder))?
                 .concat();
+        let arrivals = Arrivals::read_all(cluster)?;
+        arrivals.iter().for_each(|(&timeline, note)| leave_out_early(&mut segments, timeline, note));
         let mut inventory = Inventory {
             runs: runs_of(&segments),
             segments,
+            arrivals,
             tails,
             only_streamed: Vec::new(),
             histories: cluster.histories()?,
@@ -189,6 +194,17 @@ impl Inventory {
     pub fn timelines(&self) -> BTreeSet<Timeline> {
         let of_backups = self.backups.iter().map(|backup| backup.end_timeline);
         self.runs.keys().chain(&self.only_streamed).copied().chain(of_backups).collect()
+    }
+}
+
+/// Leaves out the segments that a `sync` has stored ahead of one that it has not.
+fn leave_out_early(segments: &mut Vec<ArchivedSegment>, timeline: Timeline, arrivals: &Arrivals) {
+    let position = |number| segments.partition_point(|it| it.segment < Segment { timeline, number });
+    let (start, end) = (position(arrivals.numbers.start), position(u64::MAX));
+    if position(arrivals.numbers.end) == end {
+        let expected = segments[start..end].iter().zip(arrivals.numbers.start..);
+        let in_order = expected.take_while(|(archived, number)| archived.segment.number == *number).count();
+        segments.drain(start + in_order..end);
     }
 }
 

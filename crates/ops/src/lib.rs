@@ -20,13 +20,16 @@ pub mod receive;
 pub mod restore;
 pub mod setup;
 pub mod status;
+pub mod sync;
 pub mod timeline;
 pub mod verify;
 
 mod conf;
+mod copies;
 mod damage;
 mod datadir;
 mod failure;
+mod mending;
 mod releases;
 mod replay;
 mod scratch;

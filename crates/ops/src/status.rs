@@ -12,10 +12,12 @@ use pgreel_repo::{ClusterName, Repository, SystemId};
 use pgreel_wal::{Major, Timeline};
 use serde::Serialize;
 
+pub use crate::copies::CopyStatus;
+
 use crate::clusters::{Registered, Registry, Standing, Unreadable, choose_cluster};
 use pgreel_history::ClusterHistory;
 use pgreel_history::{BackupProblem, DamagedSegment, Gap, Reach, Rival, TimelineStatus};
-use pgreel_repo::notes::{self, Drill, LAST, Pin, Verification};
+use pgreel_repo::notes::{self, Drill, LAST, LastSync, Pin, Verification};
 
 /// A backup from a server whose clock was this far ahead has no known age. An age of 0 would silence the alert.
 const FAR_AHEAD: SignedDuration = SignedDuration::from_hours(1);
@@ -76,6 +78,10 @@ pub struct ClusterStatus {
     pub space: Space,
     pub last_drill: Option<Drill>,
     pub last_verify: Option<Verification>,
+    /// The repositories that `sync` has copied this one to.
+    pub copies: Vec<CopyStatus>,
+    /// Present if this repository is such a copy.
+    pub last_sync: Option<LastSync>,
 }
 
 #[derive(Debug, Serialize)]
@@ -183,6 +189,8 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
         damage,
         space: space(&history)?,
         last_drill,
+        copies: crate::copies::lags(&history, now)?,
+        last_sync: notes::readable(cluster, LAST)?,
         missing_histories: history.without_history,
         last_verify: history.verification,
     })

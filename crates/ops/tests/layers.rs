@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const JOBS: [&str; 13] = [
+const JOBS: [&str; 14] = [
     "archive", "backup", "check", "drill", "expire", "fetch", "inspect", "merge", "receive", "restore",
-    "setup", "status", "verify",
+    "setup", "status", "sync", "verify",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

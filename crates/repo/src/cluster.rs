@@ -14,7 +14,7 @@ use crate::object::to_json;
 use crate::repository::Shared;
 
 /// Names the cluster that claimed an empty repository, so that of two racing for it only one gets it.
-const FIRST: &str = "first-cluster";
+pub(crate) const FIRST: &str = "first-cluster";
 
 /// A cluster's system identifier. It is text in JSON, where many readers would round a number so large.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -158,7 +158,7 @@ impl Repository {
         self.0.object(FIRST)?.map(|object| object.head.json()).transpose()
     }
 
-    fn claim(&self, id: SystemId) -> Result<SystemId> {
+    pub(crate) fn claim(&self, id: SystemId) -> Result<SystemId> {
         if let Some(first) = self.first_cluster()? {
             return Ok(first);
         }

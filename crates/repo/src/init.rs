@@ -1,7 +1,7 @@
 //! Making a repository.
 
 use bytes::Bytes;
-use pgreel_base::{Error, Result, random, refused};
+use pgreel_base::{Error, Result, random, refused, unless_lost};
 use pgreel_store::{Clock, Location, MARKER, Memory, Store, StoreOptions};
 
 use crate::compression::Compression;
@@ -22,9 +22,12 @@ impl Repository {
     /// put-if-absent is accepted too, and can then be filled only through [`open_copy`](Self::open_copy).
     pub fn init_copy(&self, options: &Options) -> Result<Repository> {
         let store = pgreel_store::connect(&options.location, &options.store)?;
-        prepare_empty(&*store, &options.location)?;
-        let marker = Marker::new(self.master_key(), !has_put_if_absent(&*store)?);
         let keyring = self.master_key().map(|_| read_keyring(&*self.0.store)).transpose()?;
+        // An earlier attempt may have died between the keyring and the marker.
+        let is_begun = keyring.is_some() && unless_lost(read_keyring(&*store))? == keyring;
+        prepare_empty(&*store, &options.location, is_begun.then_some(KEYRING))?;
+        let marker = Marker::new(self.master_key(), !has_put_if_absent(&*store)?);
+        let keyring = keyring.filter(|_| !is_begun);
         let store = marker.guard(store, true);
         mark(&*store, &options.location, &marker, keyring)?;
         Ok(Repository::assemble(options, store, marker, self.master_key().cloned(), Clock::System))
@@ -36,7 +39,7 @@ impl Repository {
         encryption: Option<(MasterKey, &str)>,
     ) -> Result<Repository> {
         let location = &options.location;
-        prepare_empty(&*store, location)?;
+        prepare_empty(&*store, location, None)?;
         if !has_put_if_absent(&*store)? {
             let hint = match location {
                 Location::Bucket { .. } => {
@@ -79,14 +82,14 @@ fn taken(location: &Location) -> Error {
     refused!("{location} is a repository already")
 }
 
-fn prepare_empty(store: &dyn Store, location: &Location) -> Result<()> {
+fn prepare_empty(store: &dyn Store, location: &Location, own: Option<&str>) -> Result<()> {
     store.prepare()?;
     let found = store.list("")?;
     if found.objects.iter().any(|object| object.name == MARKER) {
         return Err(taken(location));
     }
     let mut names = found.objects.iter().map(|object| &object.name).chain(&found.folders);
-    match names.find(|name| *name != "lost+found" && !name.starts_with(PROBE)) {
+    match names.find(|name| *name != "lost+found" && !name.starts_with(PROBE) && Some(name.as_str()) != own) {
         Some(name) => Err(refused!("{location} is not empty: it holds {name:?}")
             .with_hint("give the repository a place of its own.")),
         None => Ok(()),

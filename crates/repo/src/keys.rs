@@ -73,7 +73,7 @@ impl MasterKey {
 }
 
 /// The master key, encrypted under a passphrase.
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub(crate) struct Keyring {
     argon2id_kib: u32,
     argon2id_passes: u32,

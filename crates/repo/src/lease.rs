@@ -39,6 +39,7 @@ pub enum Work {
     Verify,
     Pin,
     Expire,
+    Sync,
     /// A kind from a later release.
     #[serde(other)]
     Other,
@@ -58,7 +59,7 @@ pub struct Hold {
     pub backups: Vec<BackupId>,
     /// On every timeline.
     pub wal: Range<Lsn>,
-    /// It took up the draft of an interrupted backup, which may point into any pack.
+    /// It may use any pack or map, as when it took up the draft of an interrupted backup.
     pub draft: bool,
 }
 
@@ -140,13 +141,22 @@ struct State {
 impl Cluster {
     /// Takes a lease on everything. Unless it is for `expire`, waits until no `expire` runs.
     pub fn lease(&self, work: Work) -> Result<Lease> {
+        self.take_lease(work, None)
+    }
+
+    /// Takes a lease that never holds more than this. What it names may have been expired already.
+    pub fn lease_on(&self, work: Work, hold: Hold) -> Result<Lease> {
+        self.take_lease(work, Some(hold))
+    }
+
+    fn take_lease(&self, work: Work, hold: Option<Hold>) -> Result<Lease> {
         let holder = Holder {
             work,
             host: host_name(),
             pid: std::process::id(),
             since: self.repository().now(),
             pid_space: pid_space(),
-            hold: None,
+            hold,
             lifetime_seconds: (work == Work::Expire).then_some(EXPIRE_LIFETIME_SECONDS),
         };
         let state = Arc::new(State {
@@ -235,6 +245,18 @@ impl Lease {
     /// With the system's clock, a thread does this.
     pub fn renew(&self) -> Result<()> {
         self.state.renew()
+    }
+
+    /// Fails if the store cannot keep two writers apart, and another `sync` is writing packs into it.
+    pub fn ensure_single_writer(&self) -> Result<()> {
+        let repository = self.state.cluster.repository();
+        if repository.has_single_writer()
+            && let Some(other) = self.others()?.1.iter().find(|other| other.work == Work::Sync)
+        {
+            let message = format!("{} takes one writer at a time, and has {other}", repository.location());
+            return Err(Error::new(ErrorKind::Unavailable, message).with_hint("run this again later."));
+        }
+        Ok(())
     }
 
     /// Whether the lease has been held without a break.

@@ -21,6 +21,7 @@ mod marker;
 pub mod notes;
 mod object;
 mod open;
+mod parcel;
 mod pool;
 mod profile;
 mod repository;

@@ -18,8 +18,26 @@ impl Repository {
         Repository::open_as(options, cluster, false)
     }
 
-    /// Opens a repository to copy objects into. If its store lacks put-if-absent, the caller sees to it that no other
-    /// process does so at the same time, and only this lets it create objects.
+    /// Opens another repository that has this one's key, as [`open_copy`](Self::open_copy) does.
+    pub fn open_peer(&self, options: &Options) -> Result<Repository> {
+        let (ours, theirs) = (self.location(), &options.location);
+        let store = pgreel_store::connect(theirs, &options.store)?;
+        let marker = read_marker(&*store, theirs)?;
+        if marker.id == self.id() {
+            return Err(refused!("{theirs} and {ours} are one repository").with_hint(
+                "give another place. A copy that was made file by file counts as the same repository.",
+            ));
+        }
+        if marker.key_fingerprint != self.master_key().map(MasterKey::fingerprint) {
+            return Err(refused!("{theirs} does not have the key of {ours}, so it is no copy of it")
+                .with_hint("`pgreel sync` makes a copy in an empty place. It needs no `pgreel init`."));
+        }
+        let (store, master) = (marker.guard(store, true), self.master_key().cloned());
+        Ok(Repository::assemble(options, store, marker, master, Clock::System))
+    }
+
+    /// Opens a repository that may be a copy in a store without put-if-absent. Only this lets the caller create objects
+    /// there, and it must keep other writers off by its lease.
     pub fn open_copy(options: &Options) -> Result<Repository> {
         Repository::open_as(options, None, true)
     }

@@ -57,7 +57,7 @@ impl World {
     }
 
     /// A point lies in a window exactly if a plan reaches it.
-    fn check_windows(&mut self, history: &ClusterHistory, status: &TimelineStatus) -> Result<()> {
+    pub fn check_windows(&mut self, history: &ClusterHistory, status: &TimelineStatus) -> Result<()> {
         let (server, windows) = (self.servers[status.timeline.0 as usize - 1].clone(), &status.windows);
         let mut commits: Vec<_> = server.commits().collect();
         self.random.shuffle(&mut commits);

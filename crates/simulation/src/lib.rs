@@ -1,11 +1,12 @@
 //! A deterministic simulation of a cluster's life, on a store in memory and with no server.
 //!
 //! A seed decides a history: commits, archiving out of order, backups, merges, failovers, recoveries in place, stray
-//! copies, wrong clocks, damage, crashes and `expire`. The simulated servers write real WAL, and the real jobs look at
+//! copies, wrong clocks, damage, crashes and `expire`, and for some seeds `sync` into a second repository. The simulated servers write real WAL, and the real jobs look at
 //! it. The world remembers what truly happened, and the checks hold the jobs against that and against each other.
 
 mod backups;
 mod checks;
+mod copy;
 mod retention;
 mod server;
 mod world;

@@ -14,7 +14,11 @@ use pgreel_store::{Clock, Memory, Store};
 use pgreel_wal::{Lsn, Major, Timeline};
 
 use crate::backups::{Backup, NewBackup};
+use crate::copy::SecondRepository;
 use crate::server::{File, Kind, SYSTEM_ID, Server, segment_size};
+
+/// One seed in so many has a second repository, which makes its history cost several times as much.
+const SEEDS_PER_COPY: u64 = 10;
 
 /// How often each check had something to judge. A run in which one is 0 has proven little.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,6 +30,9 @@ pub struct Tally {
     pub backups_expired: u64,
     pub crashes: u64,
     pub faults_found: u64,
+    pub points_in_copies: u64,
+    pub syncs_cut_off: u64,
+    pub objects_mended: u64,
 }
 
 impl Tally {
@@ -38,6 +45,9 @@ impl Tally {
             backups_expired: self.backups_expired + other.backups_expired,
             crashes: self.crashes + other.crashes,
             faults_found: self.faults_found + other.faults_found,
+            points_in_copies: self.points_in_copies + other.points_in_copies,
+            syncs_cut_off: self.syncs_cut_off + other.syncs_cut_off,
+            objects_mended: self.objects_mended + other.objects_mended,
         }
     }
 }
@@ -47,6 +57,7 @@ pub struct World {
     pub store: Memory,
     /// As the host that runs the jobs sees it.
     pub cluster: Cluster,
+    pub copy: Option<SecondRepository>,
     /// The servers' clock is right. The store's and the host's run at its pace, from wherever they were set.
     pub now: Timestamp,
     clocks: [Clock; 2],
@@ -75,6 +86,7 @@ impl World {
             Identity { system_id: SystemId(SYSTEM_ID), major: Major::V18, segment_size: segment_size() };
         Ok(World {
             cluster: Repository::in_memory(&store, clocks[1].clone())?.register(identity)?,
+            copy: (seed % SEEDS_PER_COPY == 1).then(|| SecondRepository::new(&clocks)).transpose()?,
             random,
             store,
             now,
@@ -113,11 +125,13 @@ impl World {
                 85..88 => self.pin()?,
                 _ => self.expire()?,
             }
+            self.tend_copy()?;
         }
         if self.random.bool() {
             self.expire()?;
         }
-        self.check_all()
+        self.check_all()?;
+        self.check_copy()
     }
 
     /// Lets up to so many seconds pass.

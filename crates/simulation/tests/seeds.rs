@@ -13,6 +13,9 @@ fn status_planning_expire_and_verify_agree_on_2000_histories() {
         backups_expired,
         crashes,
         faults_found,
+        points_in_copies,
+        syncs_cut_off,
+        objects_mended,
     } = tally;
     let counts = [
         points_reached,
@@ -22,8 +25,13 @@ fn status_planning_expire_and_verify_agree_on_2000_histories() {
         backups_expired,
         crashes,
         faults_found,
+        points_in_copies,
+        syncs_cut_off,
     ];
-    assert!(counts.iter().all(|&count| count > 100), "a check had little to judge: {tally:?}");
+    assert!(
+        counts.iter().all(|&count| count > 100) && objects_mended > 10,
+        "a check had little to judge: {tally:?}"
+    );
 }
 
 #[test]

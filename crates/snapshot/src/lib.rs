@@ -7,6 +7,7 @@ mod read_back;
 mod reader;
 mod start_files;
 mod used_packs;
+mod used_slots;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -20,6 +21,7 @@ pub use audit::{Audit, Findings};
 pub use read_back::{ReadBack, note_all_checked, note_damage, read_back, read_back_draft};
 pub use reader::{PageBytes, PageReader};
 pub use start_files::check_start_files;
+pub use used_slots::UsedSlots;
 
 /// A backup whose manifest, label and control file have been read.
 pub struct Snapshot {

@@ -22,6 +22,8 @@ struct State {
     objects: BTreeMap<String, (Bytes, Timestamp)>,
     /// How many more changes succeed, if there is a limit.
     changes_left: Option<u64>,
+    /// After so many more reads and listings, it looks empty.
+    reads_left: Option<u64>,
     /// Reading a key that holds this text fails.
     unreadable: Option<String>,
 }
@@ -37,6 +39,11 @@ impl Memory {
         lock(&self.state).changes_left = count;
     }
 
+    /// Looks empty after so many more reads and listings, as if all had been deleted then. `None` brings it all back.
+    pub fn vanish_after(&self, reads: Option<u64>) {
+        lock(&self.state).reads_left = reads;
+    }
+
     /// Has an outage for the keys that hold this text.
     pub fn fail_reads(&self, of: Option<&str>) {
         lock(&self.state).unreadable = of.map(str::to_owned);
@@ -44,6 +51,15 @@ impl Memory {
 
     pub fn keys(&self) -> Vec<String> {
         lock(&self.state).objects.keys().cloned().collect()
+    }
+
+    /// `None` once it has vanished.
+    fn for_reading(&self) -> Option<MutexGuard<'_, State>> {
+        let mut state = lock(&self.state);
+        if let Some(left) = &mut state.reads_left {
+            *left = left.checked_sub(1)?;
+        }
+        Some(state)
     }
 
     fn for_change(&self, key: &str) -> Result<MutexGuard<'_, State>> {
@@ -65,7 +81,7 @@ impl Store for Memory {
     }
 
     fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>> {
-        let state = lock(&self.state);
+        let Some(state) = self.for_reading() else { return Ok(None) };
         if state.unreadable.as_ref().is_some_and(|part| key.contains(part)) {
             return Err(outage("read", key));
         }
@@ -99,7 +115,8 @@ impl Store for Memory {
     fn list(&self, folder: &str) -> Result<Listing> {
         let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
         let mut listing = Listing::default();
-        for (key, (content, modified)) in lock(&self.state).objects.range(prefix.clone()..) {
+        let Some(state) = self.for_reading() else { return Ok(listing) };
+        for (key, (content, modified)) in state.objects.range(prefix.clone()..) {
             let Some(name) = key.strip_prefix(&prefix) else { break };
             match name.split_once('/') {
                 Some((below, _)) if listing.folders.last().is_some_and(|last| last == below) => {}

@@ -66,6 +66,49 @@ impl StoreOptions {
         StoreOptions { variables: Variables::new(variables), ..self }
     }
 
+    /// The same with variables that may be meant for another store. What the table sets outranks them. If it names
+    /// credentials, no variable says where they are sent, or how.
+    #[must_use]
+    pub fn with_lesser_variables(self, all: impl IntoIterator<Item = (OsString, OsString)>) -> StoreOptions {
+        let secrets = [
+            &self.access_key_id_file,
+            &self.secret_access_key_file,
+            &self.account_key_file,
+            &self.sas_token_file,
+            &self.connection_string_file,
+            &self.client_secret_file,
+            &self.service_account_file,
+        ];
+        let has_login = self.profile.is_some() || secrets.iter().any(|file| file.is_some());
+        let settings = [
+            (self.endpoint.is_some(), "ENDPOINT_URL"),
+            (self.endpoint.is_some(), "STORAGE_SERVICE_ENDPOINT"),
+            (self.endpoint.is_some(), "STORAGE_ENDPOINT"),
+            (self.region.is_some(), "REGION"),
+            (self.ca_file.is_some(), "CA_BUNDLE"),
+            (self.server_side_encryption.is_some(), "SERVER_SIDE_ENCRYPTION"),
+            (self.kms_key.is_some(), "KMS_KEY_ID"),
+            (self.account.is_some(), "STORAGE_ACCOUNT"),
+            (self.account.is_some(), "STORAGE_CONNECTION_STRING"),
+            (self.tenant_id.is_some(), "TENANT_ID"),
+            (self.client_id.is_some(), "CLIENT_ID"),
+        ];
+        let is_outranked = |name: &str| {
+            let is_of_cloud = ["AWS_", "AZURE_", "GOOGLE_"].iter().any(|prefix| name.starts_with(prefix));
+            // A profile may lie elsewhere, or take a role from the pod or the machine.
+            let serves_profiles = ["_CONFIG_FILE", "_CREDENTIALS_FILE", "_CONTAINER_", "_METADATA_"];
+            let is_set = settings.iter().any(|(is_set, part)| *is_set && name.contains(part));
+            is_of_cloud && (is_set || has_login && !serves_profiles.iter().any(|part| name.contains(part)))
+        };
+        StoreOptions { variables: Variables::new(all).without(is_outranked), ..self }
+    }
+
+    /// The same for the store as it is now.
+    #[must_use]
+    pub fn without_as_of(self) -> StoreOptions {
+        StoreOptions { as_of: None, ..self }
+    }
+
     /// The same, with every relative path taken to begin at `folder`.
     #[must_use]
     pub fn relative_to(mut self, folder: &Path) -> StoreOptions {

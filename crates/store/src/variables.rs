@@ -22,6 +22,12 @@ impl Variables {
         (!value.is_empty()).then(|| value.to_owned())
     }
 
+    /// The same without those whose name is `unwanted`.
+    pub(crate) fn without(&self, unwanted: impl Fn(&str) -> bool) -> Variables {
+        let all = self.0.iter().map(|(name, value)| (name.clone(), value.clone()));
+        Variables::new(all.filter(|(name, _)| !name.to_str().is_some_and(&unwanted)))
+    }
+
     /// The first of these that is set.
     pub(crate) fn first(&self, names: &[&str]) -> Option<String> {
         names.iter().find_map(|name| self.get(name))

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use pgreel_ops::drill::{Request, drill};
-use pgreel_repo::backup::BackupId;
 use pgreel_wal::Timeline;
 
 use super::Memory;
@@ -22,9 +21,9 @@ pub struct Args {
     /// Follow this timeline [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeline: Option<u32>,
-    /// Start from this backup [default: the newest]
+    /// Start from this backup, or from the `latest` [default: the newest]
     #[arg(long, value_name = "ID")]
-    backup: Option<BackupId>,
+    backup: Option<crate::input::BackupName>,
     /// A check of your own, run in the database that -d names. An error, false or null fails the drill
     #[arg(long)]
     sql: Option<String>,
@@ -50,7 +49,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let request = Request {
         compare: args.compare.then_some(args.checkpoints.get().into()),
         timeline: args.timeline.map(Timeline),
-        backup: args.backup,
+        backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,
         scratch: args.scratch,
         bindir: args.bindir,
         sql,

@@ -4,7 +4,6 @@ use anyhow::Result;
 use jiff::fmt::friendly::{Designator, Spacing, SpanPrinter};
 use jiff::{Span, Timestamp};
 use pgreel_ops::expire::{self, Kept, Options, Policy, Reason, Report};
-use pgreel_repo::backup::BackupId;
 use serde_json::json;
 
 use crate::output::{self, Progress, bytes, counted};
@@ -33,7 +32,7 @@ pub struct Args {
     keep_yearly: Option<NonZeroUsize>,
     /// Remove this backup and no other, whatever the rules above say. Repeat it for several
     #[arg(long, value_name = "ID")]
-    backup: Vec<BackupId>,
+    backup: Vec<input::BackupName>,
     /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories
     #[arg(long)]
     reclaim: bool,
@@ -44,8 +43,8 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct PinArgs {
-    /// The backup, as `pgreel status` lists it
-    id: BackupId,
+    /// The backup, as `pgreel status` lists it, or `latest`
+    id: input::BackupName,
     /// Why it is kept
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
@@ -56,8 +55,8 @@ pub struct PinArgs {
 
 #[derive(clap::Args)]
 pub struct UnpinArgs {
-    /// The backup, as `pgreel status` lists it
-    id: BackupId,
+    /// The backup, as `pgreel status` lists it, or `latest`
+    id: input::BackupName,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
@@ -71,15 +70,21 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
         keep_monthly: count(args.keep_monthly, settings.keep_monthly()),
         keep_yearly: count(args.keep_yearly, settings.keep_yearly()),
     };
-    let options =
-        Options { policy, backups: args.backup.clone(), reclaim: args.reclaim, dry_run: args.dry_run };
-    let report = expire::expire(&settings.cluster()?, &options, &Progress::new())?;
+    settings.ensure_own_retention()?;
+    // It rewrites packs, also in a copy that takes no other writer. Its lease keeps `sync` off.
+    settings.repository_or_copy()?;
+    let cluster = settings.cluster()?;
+    let backups = args.backup.iter().map(|name| name.id_in(&cluster, None)).collect::<Result<_, _>>()?;
+    let options = Options { policy, backups, reclaim: args.reclaim, dry_run: args.dry_run };
+    let report = expire::expire(&cluster, &options, &Progress::new())?;
     output::report(settings.json(), &report, describe)
 }
 
 pub fn pin(settings: &Settings, PinArgs { id, note, until }: PinArgs) -> Result<()> {
     signals::exit_on_signal()?;
-    let pin = expire::pin(&settings.cluster()?, &id, note, until)?;
+    let cluster = settings.cluster()?;
+    let id = id.id_in(&cluster, None)?;
+    let pin = expire::pin(&cluster, &id, note, until)?;
     let result = json!({ "id": id, "pinned": true, "note": pin.note, "until": pin.until });
     output::report(settings.json(), &result, |_| {
         let pinned = pinned(pin.until, pin.note.as_deref());
@@ -88,7 +93,9 @@ pub fn pin(settings: &Settings, PinArgs { id, note, until }: PinArgs) -> Result<
 }
 
 pub fn unpin(settings: &Settings, UnpinArgs { id }: &UnpinArgs) -> Result<()> {
-    expire::unpin(&settings.cluster()?, id)?;
+    let cluster = settings.cluster()?;
+    let id = id.id_in(&cluster, None)?;
+    expire::unpin(&cluster, &id)?;
     output::report(settings.json(), &json!({ "id": id, "pinned": false }), |_| {
         format!("Backup {id} is not pinned.")
     })

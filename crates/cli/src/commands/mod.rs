@@ -17,6 +17,7 @@ mod receive;
 mod restore;
 mod setup;
 mod status;
+mod sync;
 mod timeline;
 mod verify;
 
@@ -56,7 +57,9 @@ enum Command {
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
     /// Read everything back, and say what any damage costs
-    Verify,
+    Verify(verify::Args),
+    /// Bring a second repository up to date, and make it if need be
+    Sync(sync::Args),
     /// Remove old backups, and the data and WAL that only they need
     Expire(expire::Args),
     /// Keep a backup from expire
@@ -169,7 +172,8 @@ impl Cli {
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,
             Command::Receive(args) => receive::run(settings, args)?,
-            Command::Verify => return verify::run(settings),
+            Command::Verify(args) => return verify::run(settings, &args),
+            Command::Sync(args) => return sync::run(settings, &args),
             Command::Expire(args) => expire::run(settings, &args)?,
             Command::Pin(args) => expire::pin(settings, args)?,
             Command::Unpin(args) => expire::unpin(settings, &args)?,

@@ -4,7 +4,6 @@ use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
 use pgreel_history::{AtGap, Goal, Target};
 use pgreel_ops::restore::{self, Report, Request};
-use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
 use crate::input;
@@ -38,9 +37,9 @@ pub struct Args {
     /// Follow this timeline [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeline: Option<u32>,
-    /// Start from this backup [default: the newest before the target]
+    /// Start from this backup, or from the `latest` [default: the newest before the target]
     #[arg(long, value_name = "ID")]
-    backup: Option<BackupId>,
+    backup: Option<input::BackupName>,
     /// Make a standby. It streams from the server that -d or PGHOST names
     #[arg(long)]
     standby: bool,
@@ -134,7 +133,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
             exclusive: args.exclusive,
             timeline: args.timeline.map(Timeline),
-            backup: args.backup,
+            backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,
             at_gap: match (args.stop_at_gap, args.standby) {
                 (_, true) if !has_target => AtGap::Follow,
                 (true, _) => AtGap::Stop,

@@ -1,10 +1,12 @@
 //! Values as people type them.
 
+mod backup;
 mod duration;
 mod time;
 
 use std::path::PathBuf;
 
+pub use backup::BackupName;
 pub use duration::{duration, retention};
 pub use time::time;
 

@@ -16,8 +16,11 @@ use super::mistakes::{Mistake, MistakeKind};
 
 const MAX_LEN: u64 = 64 << 10;
 const STORAGE: &str = "storage";
+const REPOS: &str = "repos";
 const EXAMPLE: &str =
     "the file is TOML, as in repo = \"/var/backups/pgreel\", jobs = 4 and window = \"14 days\".";
+const IN_NAMED: &str = "[repos.NAME] has repo, window, keep, keep_daily and its like. The store's settings go under \
+                        [repos.NAME.storage], and all others above the first line in [brackets].";
 
 pub(super) fn read(path: &Path, mistakes: &mut Vec<Mistake>) -> Result<Values> {
     let context = format!("cannot use the settings file {}", path.display());
@@ -57,15 +60,16 @@ impl Reader<'_> {
         entries.sort_by_key(|(name, _)| name.span().start);
         for (name, value) in entries {
             match (keys::find(name.get_ref()), value.get_ref()) {
-                (Some(key), value) => {
-                    if let Err(why) =
-                        texts(value).and_then(|all| all.iter().try_for_each(|it| (key.set)(&mut values, it)))
-                    {
-                        self.bad_value(name, key.topic, &why);
-                    }
-                }
+                (Some(key), value) => self.set(&mut values, key, name, value),
                 (None, DeValue::Table(table)) if name.get_ref() == STORAGE => {
                     values.storage = self.storage(table)
+                }
+                (None, DeValue::Table(table)) if name.get_ref() == REPOS => {
+                    for (name, value) in table {
+                        values.repos.extend(
+                            self.named(name, value.get_ref()).map(|it| (name.get_ref().to_string(), it)),
+                        );
+                    }
                 }
                 (None, DeValue::Table(table)) => {
                     self.unknown(name, false);
@@ -75,6 +79,47 @@ impl Reader<'_> {
             }
         }
         values
+    }
+
+    /// One table `[repos.NAME]`. No mistake in it stops the archiving to another repository.
+    fn named(&mut self, name: &Spanned<DeString>, value: &DeValue) -> Option<Values> {
+        let is_word =
+            |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        let Some(table) = value.as_table().filter(|_| is_word(name.get_ref())) else {
+            let why =
+                "expected a table such as [repos.offsite], whose name has only letters, digits, - and _";
+            self.bad_value(name, Topic::NamedRepository, why);
+            return None;
+        };
+        let (mut values, known) = (Values::default(), self.mistakes.len());
+        for (name, value) in table {
+            let key = keys::find(name.get_ref())
+                .filter(|it| matches!(it.topic, Topic::Repository | Topic::Retention));
+            match (key, value.get_ref()) {
+                (Some(key), value) => self.set(&mut values, key, name, value),
+                (None, DeValue::Table(table)) if name.get_ref() == STORAGE => {
+                    values.storage = self.storage(table)
+                }
+                (None, _) => {
+                    let error = refused!("there is no setting {:?} in this part of the file", name.get_ref());
+                    let line = self.line_at(name.span().start);
+                    self.note(
+                        line,
+                        Topic::NamedRepository,
+                        MistakeKind::UnknownKey,
+                        error.with_hint(IN_NAMED),
+                    );
+                }
+            }
+        }
+        self.mistakes[known..].iter_mut().for_each(|mistake| mistake.topic = within_named(mistake.topic));
+        Some(values)
+    }
+
+    fn set(&mut self, values: &mut Values, key: &keys::Key, name: &Spanned<DeString>, value: &DeValue) {
+        if let Err(why) = texts(value).and_then(|all| all.iter().try_for_each(|it| (key.set)(values, it))) {
+            self.bad_value(name, key.topic, &why);
+        }
     }
 
     fn blank_malformed_lines(&mut self) {
@@ -101,7 +146,16 @@ impl Reader<'_> {
                 error =
                     error.with_detail("The line has a no-break space or a curly quote, as pasted text may.");
             }
-            self.note(index + 1, topic_of(name, in_storage), MistakeKind::BadValue, error);
+            let header =
+                self.lines[..index].iter().chain([&line]).rfind(|it| it.trim_start().starts_with('['));
+            let in_named = header.is_some_and(|line| line.trim_start().starts_with("[repos"));
+            let topic = topic_of(name, in_storage);
+            self.note(
+                index + 1,
+                if in_named { within_named(topic) } else { topic },
+                MistakeKind::BadValue,
+                error,
+            );
         }
     }
 
@@ -171,6 +225,10 @@ fn texts(value: &DeValue) -> Result<Vec<String>, String> {
         }
         other => return Err(format!("expected text in quotes or a number, not a {}", other.type_str())),
     }])
+}
+
+fn within_named(topic: Topic) -> Topic {
+    if topic == Topic::Retention { topic } else { Topic::NamedRepository }
 }
 
 /// What a key, known or not, was meant to decide.

@@ -11,7 +11,7 @@ use pgreel_repo::ClusterRef;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
 pub struct Flags {
-    /// The repository: a directory, sftp:// and a host, or s3://, gs:// or az:// and a bucket
+    /// The repository: a directory, sftp:// and a host, s3://, gs:// or az:// and a bucket, or a name in the settings
     #[arg(long, global = true, env = "PGREEL_REPO", value_name = "DIR|URL", hide_env_values = true)]
     pub(super) repo: Option<String>,
     /// The settings file [default: ~/.config/pgreel/pgreel.toml, or /etc/pgreel/pgreel.toml]

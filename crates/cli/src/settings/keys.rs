@@ -1,5 +1,6 @@
 //! The settings that exist, and how the text of each is read.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -29,6 +30,8 @@ pub(super) struct Values {
     pub window: Option<jiff::Span>,
     pub exclude: Vec<String>,
     pub storage: StoreOptions,
+    /// The tables `[repos.NAME]`, which have only an address, retention and `storage`.
+    pub repos: BTreeMap<String, Values>,
 }
 
 /// What a setting decides. That says which commands cannot do without it.
@@ -41,6 +44,8 @@ pub(super) enum Topic {
     Cluster,
     Server,
     Retention,
+    /// Where a named repository is, or how it is reached.
+    NamedRepository,
     Other,
 }
 

@@ -59,6 +59,8 @@ impl Settings {
                 flags.key_file.is_none()
                     && !is_beside(file.key_file.is_some() || file.passphrase_file.is_some())
             }
+            (_, Topic::NamedRepository) => self.named().is_some(),
+            (_, Topic::Storage) if self.named().is_some() => false,
             (_, Topic::Storage) => !matches!(self.location(), Ok(Location::Directory(_))),
             (Purpose::Receive, Topic::Server) => {
                 flags.dbname.is_none() && self.variables.dbname.is_none() && !is_beside(file.dbname.is_some())

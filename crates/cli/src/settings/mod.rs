@@ -9,6 +9,7 @@ mod flags;
 mod keys;
 mod mistakes;
 mod program;
+mod repos;
 mod secrets;
 mod server;
 mod variables;
@@ -18,9 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use pgreel_base::refused;
 use pgreel_repo::{Compression, Options, Repository};
-use pgreel_store::Location;
 
 use flags::Codec;
 pub use flags::Flags;
@@ -53,6 +52,9 @@ impl Settings {
         let mut file =
             path.as_ref().map(|path| file::read(path, &mut mistakes)).transpose()?.unwrap_or_default();
         file.storage = file.storage.with_variables(std::env::vars_os());
+        for named in file.repos.values_mut() {
+            named.storage = std::mem::take(&mut named.storage).with_lesser_variables(std::env::vars_os());
+        }
         let settings = Settings { purpose, flags, variables, file, path, repository: OnceLock::new() };
         settings.judge(mistakes)?;
         Ok(settings)
@@ -63,27 +65,27 @@ impl Settings {
     }
 
     pub fn keep(&self) -> Option<NonZeroUsize> {
-        self.file.keep
+        self.table().keep
     }
 
     pub fn keep_daily(&self) -> Option<NonZeroUsize> {
-        self.file.keep_daily
+        self.table().keep_daily
     }
 
     pub fn keep_weekly(&self) -> Option<NonZeroUsize> {
-        self.file.keep_weekly
+        self.table().keep_weekly
     }
 
     pub fn keep_monthly(&self) -> Option<NonZeroUsize> {
-        self.file.keep_monthly
+        self.table().keep_monthly
     }
 
     pub fn keep_yearly(&self) -> Option<NonZeroUsize> {
-        self.file.keep_yearly
+        self.table().keep_yearly
     }
 
     pub fn window(&self) -> Option<jiff::Span> {
-        self.file.window
+        self.table().window
     }
 
     pub fn exclude(&self) -> &[String] {
@@ -102,23 +104,15 @@ impl Settings {
         self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path)
     }
 
-    pub fn location(&self) -> Result<Location> {
-        Ok(match (&self.flags.repo, &self.file.repo) {
-            (Some(repo), _) => repo.parse()?,
-            (None, Some(repo)) if Path::new(repo).starts_with("~") => {
-                self.beside_file(Path::new(repo)).to_string_lossy().parse()?
-            }
-            (None, Some(repo)) => Location::relative_to(repo, &self.beside_file(Path::new("")))?,
-            (None, None) => Err(refused!("no repository is set").with_hint(format!(
-                "give --repo, set PGREEL_REPO, or put repo = \"...\" into {SYSTEM_FILE}."
-            )))?,
-        })
-    }
-
     pub fn options(&self) -> Result<Options> {
         let (location, credential, compression) = (self.location()?, self.credential()?, self.compression());
-        let store = self.file.storage.clone().relative_to(&self.beside_file(Path::new("")));
-        Ok(Options { location, store, credential, compression, jobs: self.jobs() })
+        Ok(Options {
+            location,
+            store: self.store_of(self.table()),
+            credential,
+            compression,
+            jobs: self.jobs(),
+        })
     }
 
     /// For work that runs on the primary all day, and should leave a large host most of its cores.
@@ -150,12 +144,20 @@ impl Settings {
     }
 
     pub fn repository(&self) -> Result<Repository> {
+        self.open_once(Repository::open)
+    }
+
+    /// The same for work that may add to a copy which takes no other writer. It must be the first to ask.
+    pub fn repository_or_copy(&self) -> Result<Repository> {
+        self.open_once(Repository::open_copy)
+    }
+
+    fn open_once(&self, open: fn(&Options) -> pgreel_base::Result<Repository>) -> Result<Repository> {
         if let Some(open) = self.repository.get() {
             return Ok(open.clone());
         }
         let options = self.options()?;
-        let opened =
-            Repository::open(&options).map_err(|error| secrets::note_white_space(error, &options))?;
+        let opened = open(&options).map_err(|error| secrets::note_white_space(error, &options))?;
         Ok(self.repository.get_or_init(|| opened).clone())
     }
 }

@@ -26,7 +26,7 @@ impl Settings {
     pub fn program(&self, repository: &Repository) -> Result<Vec<OsString>> {
         let mut words = vec![executable()?.into(), "--repo".into(), repository.location().to_string().into()];
         words.extend(self.path.iter().flat_map(|path| ["--config".into(), path.into()]));
-        if let Some(variable) = self.file.storage.secret_variable(repository.location()) {
+        if let Some(variable) = self.table().storage.secret_variable(repository.location()) {
             let warning = refused!("the server will need {variable} and the store's other variables in its environment")
                 .with_hint("under systemd it has none of yours. The [storage] table of a settings file can name files instead.");
             tracing::warn!("{warning}");

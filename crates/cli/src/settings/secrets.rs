@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use pgreel_base::{Error, ErrorKind};
-use pgreel_repo::{Credential, Options};
+use pgreel_repo::{Credential, Options, Repository};
+use pgreel_store::Location;
 use zeroize::Zeroizing;
 
 use super::{Settings, user_folder};
@@ -14,8 +15,22 @@ impl Settings {
     pub fn key_file(&self) -> Result<Option<PathBuf>> {
         let set =
             self.flags.key_file.clone().or(self.file.key_file.as_deref().map(|path| self.beside_file(path)));
-        let name = format!("{:08x}.key", pgreel_wal::crc32c(self.location()?.to_string().as_bytes()));
-        Ok(set.or(user_folder().map(|folder| folder.join(name))).map(std::path::absolute).transpose()?)
+        Ok(set.or(default_key_file(&self.location()?)).map(std::path::absolute).transpose()?)
+    }
+
+    /// If this repository's key is found without a setting, sees to it that the copy's is too.
+    pub fn share_default_key(&self, copy: &Repository) -> Result<()> {
+        if let Some(Credential::DefaultKeyFile(_)) = self.credential()?
+            && let Some((key, path)) = copy.master_key().zip(default_key_file(copy.location()))
+            && !path.exists()
+            && let Err(error) = key.write(&path)
+        {
+            tracing::warn!(
+                "cannot write {}, so commands on the copy need --key-file: {error}",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     /// Whether a server finds the key, given only the repository and the settings file.
@@ -46,6 +61,10 @@ impl Settings {
         let by_default = key_file.filter(|path| path.exists()).map(Credential::DefaultKeyFile);
         Ok(self.passphrase()?.map(Credential::Passphrase).or(by_default))
     }
+}
+
+fn default_key_file(location: &Location) -> Option<PathBuf> {
+    Some(user_folder()?.join(format!("{:08x}.key", pgreel_wal::crc32c(location.to_string().as_bytes()))))
 }
 
 /// White space is never trimmed from a passphrase, since a repository may have been made with it.

@@ -35,6 +35,7 @@ mod slips;
 mod status;
 mod storage;
 mod support;
+mod sync;
 mod tail;
 mod targets;
 mod timelines;

@@ -50,7 +50,7 @@ impl Claims {
             let Some(hold) = holder.hold() else { continue };
             claims.backups.extend(hold.backups.iter().cloned());
             claims.wal.push(hold.wal.clone());
-            claims.has_writer |= holder.work.makes_a_backup();
+            claims.has_writer |= holder.work.makes_a_backup() || hold.draft;
             claims.all_packs |= hold.draft;
         }
         for listed in cluster.list_notes::<WalHold>()?.into_iter().filter(|note| !note.name.starts_with('.'))

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use pgreel_base::{Error, Progress, Result, refused};
 use pgreel_history::{BackupProblem, ClusterHistory};
 use pgreel_repo::backup::BackupId;
-use pgreel_repo::notes::{self, BrokenBackup, Confirmation, DamagedPack, Pin, Refutation};
+use pgreel_repo::notes::{self, BrokenBackup, Confirmation, Copied, DamagedPack, Pin, Refutation};
 use pgreel_repo::{Holder, ObjectEntry, ObjectKind, WalHold};
 
 use super::choice::{Choice, Reason};
@@ -74,6 +74,7 @@ pub(super) fn run(
     // A pin without its backup would be reported as a loss.
     claims.ended_pins.iter().try_for_each(|id| remover.remove_note::<Pin>(id.as_str()))?;
     claims.ended_holds.iter().try_for_each(|name| remover.remove_note::<WalHold>(name))?;
+    remember_copied(remover, &ids)?;
     report.freed_bytes += remove_manifests(remover, &history, &expired)?;
     report.expired.extend(ids);
     if remover.is_disk_full() && !expired.is_empty() {
@@ -230,6 +231,18 @@ fn expired_manifests<'a>(
         history.inventory.backups.iter().position(|info| Some(&info.id) == id_of(object))
     });
     expired
+}
+
+/// `sync` notes a backup just after it has copied it. If it died in between, it would bring this one back.
+fn remember_copied(remover: &Remover, expired: &[BackupId]) -> Result<()> {
+    if expired.is_empty() || remover.is_disk_full() {
+        return Ok(());
+    }
+    let noted = notes::backups_with::<Copied>(remover.cluster)?;
+    for id in expired.iter().filter(|id| !noted.is_empty() && !noted.contains(id)) {
+        remover.act(|| remover.cluster.put_note(id.as_str(), &Copied::default()))?;
+    }
+    Ok(())
 }
 
 fn remove_manifests(remover: &Remover, history: &ClusterHistory, expired: &[&ObjectEntry]) -> Result<u64> {

@@ -256,7 +256,9 @@ fn leads_through(cluster: &Cluster, history: &History, segment: Segment) -> bool
 fn later_file(cluster: &Cluster, segment: Segment) -> Result<Option<FileName>> {
     let (last, histories) =
         cluster.repository().both(|| cluster.last_segment(segment.timeline), || cluster.histories());
-    if let Some(last) = last?.filter(|last| last.segment >= segment) {
+    if let Some(last) = last?.filter(|last| last.segment >= segment)
+        && !pgreel_repo::notes::Arrivals::explain(cluster, segment, last.segment)?
+    {
         return Ok(Some(cluster.name_of(last.segment)));
     }
     // The last segments before a promotion have nothing behind them but the new timeline.

@@ -3,6 +3,7 @@
 //! What it finds is left as notes, so that `status` shows it, `expire` does not count on it, and no new backup shares it.
 
 mod backups;
+mod mend;
 mod wal;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,8 @@ use pgreel_repo::{Cluster, Note, ObjectEntry, ObjectKind, Repository, Role, Syst
 use pgreel_wal::Timeline;
 use serde::Serialize;
 
+pub use mend::verify_and_mend;
+
 use crate::choose_cluster;
 use pgreel_history::ClusterHistory;
 use pgreel_history::{BackupProblem, DamagedSegment, Gap, Loss, Reach, TimelineStatus};
@@ -28,6 +31,8 @@ pub struct Report {
     /// Among the objects that belong to no readable cluster.
     pub faults: Vec<Fault>,
     pub clusters: Vec<ClusterReport>,
+    /// What was taken from another repository.
+    pub mended: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -98,7 +103,12 @@ pub fn verify(repository: &Repository, wanted: Option<SystemId>, progress: &dyn 
     let run = |cluster| Check { cluster, faults: Faults::default(), progress }.run();
     let clusters: Vec<ClusterReport> = clusters.iter().map(run).collect::<Result<_>>()?;
     let faults = faults.take();
-    Ok(Report { sound: faults.is_empty() && clusters.iter().all(|cluster| cluster.sound), faults, clusters })
+    Ok(Report {
+        sound: faults.is_empty() && clusters.iter().all(|cluster| cluster.sound),
+        faults,
+        clusters,
+        mended: Vec::new(),
+    })
 }
 
 impl Check<'_> {

@@ -9,6 +9,7 @@ mod map;
 mod pack;
 mod pack_reader;
 mod repack;
+mod transfer;
 
 pub use manifest::{BackupId, BackupInfo, BackupKind, CorruptBlock, Entry, Manifest, Node};
 pub use map::{Address, FileMap, MapId, Page, PageHash};

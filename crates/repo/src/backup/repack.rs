@@ -25,6 +25,20 @@ impl Slots {
     pub fn contains(&self, slot: u32) -> bool {
         self.0.get(slot as usize / 64).is_some_and(|word| word >> (slot % 64) & 1 != 0)
     }
+
+    /// Whether it has all of the others.
+    pub fn covers(&self, others: &Slots) -> bool {
+        let own = self.0.iter().chain(std::iter::repeat(&0));
+        others.0.iter().zip(own).all(|(other, own)| other & !own == 0)
+    }
+}
+
+impl FromIterator<u32> for Slots {
+    fn from_iter<I: IntoIterator<Item = u32>>(all: I) -> Slots {
+        let mut slots = Slots::default();
+        all.into_iter().for_each(|slot| slots.insert(slot));
+        slots
+    }
 }
 
 impl Cluster {
@@ -93,6 +107,11 @@ impl Cluster {
         self.scan_live(pack, live, |_, _, _| {})
     }
 
+    /// A sum, since a rewritten pack may hold its frames in another order.
+    pub(super) fn add_to_digest(&self, digest: u128, slot: u32, page: &[u8]) -> u128 {
+        digest.wrapping_add(u128::from_le_bytes(self.hash_page(page)).wrapping_mul(u128::from(slot) * 2 + 1))
+    }
+
     fn scan_live(
         &self,
         pack: &ListedPack,
@@ -103,9 +122,7 @@ impl Cluster {
         self.scan_pack(pack, |slot, page, is_page| {
             if live.contains(slot) {
                 found.insert(slot);
-                // A sum, since a rewritten pack may hold its frames in another order.
-                let hash = u128::from_le_bytes(self.hash_page(page));
-                digest = digest.wrapping_add(hash.wrapping_mul(u128::from(slot) * 2 + 1));
+                digest = self.add_to_digest(digest, slot, page);
                 visit(slot, page, is_page);
             }
         })?;
@@ -122,14 +139,25 @@ impl Cluster {
         let mut builder = PackBuilder::new(self, next.id, next.generation);
         let digest =
             self.scan_live(pack, live, |slot, page, is_page| _ = builder.add(slot, page, is_page))?;
+        self.store_generation(builder, &next, live, digest)
+    }
+
+    /// Stores a pack that is to have these slots with this digest, and reads it back. Returns its size.
+    pub(super) fn store_generation(
+        &self,
+        builder: PackBuilder,
+        next: &ListedPack,
+        slots: &Slots,
+        digest: u128,
+    ) -> Result<u64> {
         let size = builder.store()?;
-        let fault = match self.check_pack(&next, live) {
+        let fault = match self.check_pack(next, slots) {
             Ok(found) if found == digest => return Ok(size),
-            Ok(_) => Error::damaged(self.key_of_pack(&next), "it does not hold what was written"),
+            Ok(_) => Error::damaged(self.key_of_pack(next), "it does not hold what was written"),
             Err(error) => error,
         };
         // Readers take the newest generation, so one that is not known to be sound must not stay.
-        self.shared().store.delete(&self.key_of_pack(&next))?;
+        self.shared().store.delete(&self.key_of_pack(next))?;
         Err(fault)
     }
 

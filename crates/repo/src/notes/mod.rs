@@ -1,6 +1,7 @@
 //! What jobs leave in the repository for each other: small facts beside the data. Unlike data, they can be replaced.
 
 mod access;
+mod copies;
 mod divergence;
 mod pack_checks;
 mod wal_hold;
@@ -13,6 +14,7 @@ use pgreel_wal::{Lsn, Segment, Timeline};
 use serde::{Deserialize, Serialize};
 
 pub use access::Note;
+pub use copies::{Arrivals, Copied, CopyProgress, LastSync};
 pub use divergence::Divergence;
 pub use pack_checks::{PackChecks, oldest_check};
 pub use wal_hold::WalHold;

@@ -27,6 +27,12 @@ pub struct ArchivedFile {
     key: String,
 }
 
+impl ArchivedFile {
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+}
+
 /// 4 GB of one timeline, by the segment that it begins with.
 type Folder = SegmentName;
 

@@ -9,6 +9,7 @@ mod read;
 mod reader;
 mod summary;
 mod tail;
+mod transfer;
 mod unfinished;
 mod write;
 
@@ -20,7 +21,8 @@ pub use listing::{ArchivedFile, ArchivedSegment};
 pub use read::StoredFile;
 pub use reader::FileReader;
 pub use summary::{Damage, Event, Facts, NOTABLE_CHANGES, Outcomes, Summarizer, Summary, WalEventKind};
-pub use tail::{ListedTail, Tail, TailWriter};
+pub use tail::{FRAME_LEN, ListedTail, Tail, TailWriter};
+pub use transfer::FileParcel;
 pub use unfinished::Unfinished;
 pub use write::{PreparedFile, Stored};
 

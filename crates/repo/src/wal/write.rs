@@ -49,6 +49,15 @@ impl Cluster {
         }
     }
 
+    /// Keeps a file's object byte for byte under `superseded/`, if it is there.
+    pub(super) fn set_aside(&self, name: FileName, key: &str) -> Result<()> {
+        if let Some(old) = self.shared().store.get(key, None)? {
+            let hash = hex::encode(&blake3::hash(&old).as_bytes()[..8]);
+            self.shared().store.create(&self.key(format_args!("superseded/{name}-{hash}")), old)?;
+        }
+        Ok(())
+    }
+
     /// Reads a file of `len` bytes, one frame at a time.
     pub fn prepare(&self, name: FileName, len: u64, file: &mut impl Read) -> Result<PreparedFile> {
         let shared = self.shared();
@@ -140,10 +149,7 @@ impl PreparedFile {
     /// Takes the place of the copy that is there, which is kept byte for byte under `superseded/`.
     pub fn supersede(&self) -> Result<u64> {
         let (shared, key) = (self.cluster.shared(), self.key());
-        if let Some(old) = shared.store.get(&key, None)? {
-            let hash = hex::encode(&blake3::hash(&old).as_bytes()[..8]);
-            shared.store.create(&self.cluster.key(format_args!("superseded/{}-{hash}", self.name)), old)?;
-        }
+        self.cluster.set_aside(self.name, &key)?;
         Ok(shared.replace(&key, &self.meta(), std::slice::from_ref(&self.first))? + self.part_bytes)
     }
 }

@@ -19,8 +19,10 @@ const HARSH: [Fault; 4] = [Fault::Status(403), Fault::Status(409), Fault::WebPag
 pub(super) struct Place {
     /// Reaches it without faults.
     pub clean: Pgreel,
-    /// Its directory, unless it is behind the proxy.
+    /// The directory that holds it and its copy, unless they are behind the proxy.
     pub root: PathBuf,
+    /// The address of its copy.
+    pub copy: String,
     pub proxy: Option<(FaultyProxy, Pgreel)>,
 }
 

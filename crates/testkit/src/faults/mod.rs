@@ -1,7 +1,7 @@
-//! Seeded schedules of `wal push`, `backup` and `expire` that meet store faults and `kill -9`.
+//! Seeded schedules of `wal push`, `backup`, `expire` and `sync` that meet store faults and `kill -9`.
 //!
 //! A schedule works through a [`Miniature`] in a new repository and stops at a random step, which is disturbed and
-//! not repeated. Then nothing that was acknowledged may be lost, and every listed backup must restore. A seed fixes the
+//! not repeated. Then nothing that was acknowledged may be lost, and every listed backup must restore, from the copy too. A seed fixes the
 //! steps and their faults, but not the order in which a process's threads meet them.
 
 mod disturb;
@@ -16,13 +16,14 @@ use crate::{FaultyProxy, Miniature, Minio, Outcome, Pgreel, TempDir, copy_tree, 
 use disturb::Place;
 
 /// About the most that each kind of step writes and deletes in a bucket.
-const MOST_CHANGES: [usize; 3] = [3, 7, 12];
+const MOST_CHANGES: [usize; 4] = [3, 7, 12, 20];
 
 #[derive(Clone, Debug)]
 enum Step {
     Push(std::ops::Range<usize>),
     Backup { base: usize, full: bool },
     Expire { keep: usize },
+    Sync,
 }
 
 impl Step {
@@ -31,6 +32,7 @@ impl Step {
             Step::Push(_) => 0,
             Step::Backup { .. } => 1,
             Step::Expire { .. } => 2,
+            Step::Sync => 3,
         }
     }
 }
@@ -38,12 +40,12 @@ impl Step {
 /// What the schedules so far have met, as proof that they meet something.
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
-    /// For push, backup and expire: how many were killed before they ended.
-    pub killed: [u64; 3],
+    /// For push, backup, expire and sync: how many were killed before they ended.
+    pub killed: [u64; 4],
     /// How many of each gave up with an error.
-    pub failed: [u64; 3],
+    pub failed: [u64; 4],
     /// How many of each succeeded.
-    pub succeeded: [u64; 3],
+    pub succeeded: [u64; 4],
     pub faulty_requests: usize,
     pub restores: u64,
     pub fetches: u64,
@@ -56,7 +58,7 @@ pub struct Schedules {
     /// An empty encrypted repository and its key, to copy. Making one takes longer than a schedule.
     encrypted: TempDir,
     /// How long each kind of step takes in a directory.
-    usual: [Duration; 3],
+    usual: [Duration; 4],
     pub tally: Tally,
 }
 
@@ -66,7 +68,11 @@ struct Promises {
     segments: BTreeSet<usize>,
     /// The bases of the backups that must be listed, in order. One may occur twice.
     backups: Vec<usize>,
-    push_is_unfinished: bool,
+    may_have_gaps: bool,
+    /// Present once a `sync` has been begun.
+    copy: Option<Box<Promises>>,
+    /// The last `sync` succeeded.
+    is_synced: bool,
 }
 
 impl Schedules {
@@ -75,7 +81,7 @@ impl Schedules {
         let init =
             pgreel.repo(encrypted.path().join("repo")).env("PGREEL_KEY_FILE", encrypted.path().join("key"));
         init.env("PGREEL_PASSPHRASE", "for faults").run(["init", "--encrypt"]).success();
-        let usual = [Duration::ZERO; 3];
+        let usual = [Duration::ZERO; 4];
         let mut schedules = Schedules {
             pgreel,
             miniature: Miniature::get(),
@@ -89,13 +95,14 @@ impl Schedules {
         let place = schedules.new_repository(0, dir.path());
         let backup = |base| Step::Backup { base, full: false };
         let push = |base: usize| Step::Push(schedules.miniature.needs[base].clone());
-        for step in [push(0), backup(0), push(1), backup(1), Step::Expire { keep: 1 }] {
+        for step in [push(0), backup(0), push(1), backup(1), Step::Sync, Step::Expire { keep: 1 }] {
             schedules.attempt(&place, &step, None, &mut promises, &mut drop);
         }
         Schedules { tally: Tally::default(), ..schedules }
     }
 
-    /// Runs one schedule: in a bucket if the seed is odd, else in a directory. Each step is told to `log`.
+    /// Runs one schedule: in a bucket if the seed is odd, else in a directory, and with a copy if 3 divides it.
+    /// Each step is told to `log`.
     ///
     /// # Panics
     ///
@@ -103,7 +110,7 @@ impl Schedules {
     pub fn run(&mut self, seed: u64, log: &mut dyn FnMut(String)) {
         let (mut random, dir) = (Rng::with_seed(seed), scratch());
         let place = self.new_repository(seed, dir.path());
-        let (steps, mut promises) = (self.plan(&mut random), Promises::default());
+        let (steps, mut promises) = (self.plan(seed.is_multiple_of(3), &mut random), Promises::default());
         for (index, step) in steps.iter().enumerate() {
             let is_last = index + 1 == steps.len();
             let mut disturbed = is_last || random.bool();
@@ -116,39 +123,48 @@ impl Schedules {
             }
         }
         self.check(&place.clean, &promises);
+        self.check_copy(&place, &promises);
         // Whatever was left half done must neither block nor mislead later work.
         if random.u8(..3) == 0 {
             let again = steps.last().cloned().into_iter().chain([Step::Expire { keep: 1 }]);
             again.for_each(|step| _ = self.attempt(&place, &step, None, &mut promises, log));
             self.check(&place.clean, &promises);
         }
+        if promises.copy.is_some() {
+            self.attempt(&place, &Step::Sync, None, &mut promises, log);
+            if place.proxy.is_none() {
+                std::fs::remove_dir_all(dir.path().join("repo")).expect("delete the first repository");
+            }
+            self.check_copy(&place, &promises);
+        }
         self.tally.faulty_requests += place.proxy.as_ref().map_or(0, |(proxy, _)| proxy.faults_injected());
     }
 
     fn new_repository(&self, seed: u64, dir: &std::path::Path) -> Place {
-        let root = dir.join("repo");
+        let (root, copy) = (dir.join("repo"), dir.join("copy").display().to_string());
         if seed % 4 == 2 {
             copy_tree(&self.encrypted.path().join("repo"), &root);
             let clean = self.pgreel.repo(&root).env("PGREEL_KEY_FILE", self.encrypted.path().join("key"));
-            return Place { clean, root, proxy: None };
+            return Place { clean, root: dir.into(), copy, proxy: None };
         }
         let place = if seed.is_multiple_of(2) {
-            Place { clean: self.pgreel.repo(&root), root, proxy: None }
+            Place { clean: self.pgreel.repo(&root), root: dir.into(), copy, proxy: None }
         } else {
             let clean = self.pgreel.repo(self.minio.url(&seed.to_string())).envs(self.minio.env());
             let proxy = FaultyProxy::start(&self.minio);
             let faulty = clean.envs(proxy.env());
-            Place { clean, root, proxy: Some((proxy, faulty)) }
+            Place { clean, root, copy: self.minio.url(&format!("{seed}-copy")), proxy: Some((proxy, faulty)) }
         };
         place.clean.run(["init"]).success();
         place
     }
 
-    fn plan(&self, random: &mut Rng) -> Vec<Step> {
+    fn plan(&self, has_copy: bool, random: &mut Rng) -> Vec<Step> {
         let (mut steps, mut pushed) = (Vec::new(), self.miniature.needs[0].start);
         for (base, needs) in self.miniature.needs.iter().enumerate() {
             steps.push(Step::Push(pushed..needs.end));
             steps.push(Step::Backup { base, full: random.u8(..4) == 0 });
+            steps.extend(has_copy.then_some(Step::Sync));
             if base > 0 && random.u8(..4) != 0 {
                 steps.push(Step::Expire { keep: random.usize(1..=2) });
             }
@@ -180,8 +196,10 @@ impl Schedules {
                     listed[listed.len().saturating_sub(keep)..].iter().map(|(base, _)| *base).collect();
                 let first = promises.backups.first().map_or(0, |&base| self.miniature.needs[base].start);
                 promises.segments.retain(|&segment| segment >= first);
+                promises.copy.iter_mut().for_each(|copy| copy.may_have_gaps |= !promises.is_synced);
                 vec!["expire".into(), "--keep".into(), keep.to_string()]
             }
+            Step::Sync => vec!["sync".into(), place.copy.clone()],
         };
         args.push("--json".into());
         let usual = &mut self.usual[step.kind()];
@@ -221,10 +239,21 @@ impl Schedules {
                     outcome.status.success()
                         || stored.iter().any(|file| file["name"] == self.miniature.name(index))
                 };
-                promises.push_is_unfinished = !outcome.status.success();
+                promises.is_synced = false;
+                promises.may_have_gaps = !outcome.status.success();
                 promises.segments.extend(segments.clone().filter(is_stored));
             }
             Step::Backup { base, .. } if outcome.status.success() => promises.backups.push(*base),
+            Step::Sync => {
+                let copy = promises.copy.get_or_insert_default();
+                copy.may_have_gaps |= promises.may_have_gaps;
+                promises.is_synced = outcome.status.success();
+                if promises.is_synced {
+                    copy.segments.extend(&promises.segments);
+                    copy.backups =
+                        Vec::from_iter(BTreeSet::from_iter([&copy.backups[..], &promises.backups].concat()));
+                }
+            }
             _ => {}
         }
     }
@@ -247,6 +276,16 @@ impl Schedules {
         listed
     }
 
+    /// A `sync` that was cut off early may not have made the copy yet.
+    fn check_copy(&mut self, place: &Place, promises: &Promises) {
+        let (Some(promised), pgreel) = (&promises.copy, place.clean.repo(&place.copy)) else { return };
+        if !promised.segments.is_empty()
+            || pgreel.run(["status", "--json"]).json()["error"]["kind"] != "no_repository"
+        {
+            self.check(&pgreel, promised);
+        }
+    }
+
     fn check(&mut self, pgreel: &Pgreel, promises: &Promises) {
         let (mut segments, listed) = (promises.segments.clone(), self.listed(pgreel, promises));
         for (base, id) in &listed {
@@ -262,7 +301,7 @@ impl Schedules {
             && ["faults", "broken_backups", "damage"]
                 .iter()
                 .all(|list| is_clear(&report["clusters"][0][list]));
-        assert!(verified.status.success() || (promises.push_is_unfinished && only_gaps), "{verified}");
+        assert!(verified.status.success() || (promises.may_have_gaps && only_gaps), "{verified}");
         self.tally.restores += listed.len() as u64;
         self.tally.fetches += segments.len() as u64;
     }

@@ -10,7 +10,7 @@ use crate::{Run, TempDir, command, free_port, scratch, tools};
 pub struct Minio {
     port: u16,
     _server: Background,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl Minio {
@@ -76,11 +76,16 @@ impl Minio {
         crate::wait_until("MinIO creates a bucket", || {
             curl(port, "PUT", "").args(bucket_args).outcome().status.success()
         });
-        Self { port, _server: server, _dir: dir }
+        Self { port, _server: server, dir }
     }
 
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// Where the server keeps the bucket's objects, each as a directory.
+    pub fn bucket_directory(&self) -> std::path::PathBuf {
+        self.dir.path().join("data").join(Self::BUCKET)
     }
 
     /// The location of a repository in the bucket.

@@ -71,6 +71,12 @@ pub fn pgbackrest() -> Result<PathBuf, Missing> {
     slot.obtain(|| slot.program("bin/pgbackrest"), &[&|_| apt(&["pgbackrest"])])
 }
 
+/// rclone, a peer in benchmarks.
+pub fn rclone() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("rclone", "install micromamba, or put `rclone` on PATH");
+    slot.obtain(|| slot.program("bin/rclone"), &[&|dir| conda(dir, "rclone")])
+}
+
 /// The binary of wal-rus, a peer in benchmarks. Building it takes minutes.
 pub fn walrus() -> Result<PathBuf, Missing> {
     let slot = Slot::new("wal-rus", "run `cargo install wal-rus`");

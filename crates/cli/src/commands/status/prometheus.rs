@@ -1,7 +1,7 @@
 //! The status as metrics. Alerts rely on these names: add to them, and never rename one.
 
 use jiff::Timestamp;
-use pgreel_ops::status::{ClusterStatus, Status, UnreadableCluster};
+use pgreel_ops::status::{ClusterStatus, CopyStatus, Status, UnreadableCluster};
 use pgreel_repo::{ClusterName, SystemId};
 
 /// A name, what it means, and a cluster's value unless it has none.
@@ -67,6 +67,18 @@ const GAUGES: &[Gauge] = &[
         Some(unix(it.last_verify.as_ref()?.time))
     }),
     ("last_verify_success", "1 if it found nothing wrong.", |it| flag(it.last_verify.as_ref()?.success)),
+    ("last_sync_timestamp_seconds", "In a copy, when it was last brought up to date.", |it| {
+        Some(unix(it.last_sync.as_ref()?.time))
+    }),
+    ("last_sync_faults", "What that sync could not copy.", |it| Some(it.last_sync.as_ref()?.faults as f64)),
+];
+
+/// The same for each copy, which these have a label for.
+type CopyGauge = (&'static str, &'static str, fn(&CopyStatus) -> u64);
+
+const COPY_GAUGES: &[CopyGauge] = &[
+    ("copy_lag_seconds", "The age of the oldest WAL or backup that a copy lacks.", |it| it.lag_seconds),
+    ("copy_faults", "What the last sync could not copy.", |it| it.faults),
 ];
 
 pub fn render(status: &Status) -> String {
@@ -83,13 +95,29 @@ pub fn render(status: &Status) -> String {
             text += &(head(metric, help) + &samples);
         }
     }
+    for &(metric, help, value) in COPY_GAUGES {
+        let copies = status.clusters.iter().flat_map(|it| it.copies.iter().map(move |copy| (it, copy)));
+        let sample = |(cluster, copy): (&ClusterStatus, &CopyStatus)| {
+            let place = copy.repository.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let labels = labels(cluster.system_id, &cluster.name);
+            format!("pgreel_{metric}{{{labels},copy=\"{place}\"}} {}\n", value(copy))
+        };
+        let samples: String = copies.map(sample).collect();
+        if !samples.is_empty() {
+            text += &(head(metric, help) + &samples);
+        }
+    }
     text
+}
+
+fn labels(id: SystemId, name: &Option<ClusterName>) -> String {
+    let name = name.as_ref().map_or(String::new(), |name| format!(",name=\"{name}\""));
+    format!("system_id=\"{id}\"{name}")
 }
 
 fn sample(metric: &str, id: SystemId, name: &Option<ClusterName>, value: Option<f64>) -> Option<String> {
     let value = value.map(|n| if n.is_finite() { (n + 0.0).to_string() } else { "+Inf".into() })?;
-    let name = name.as_ref().map_or(String::new(), |name| format!(",name=\"{name}\""));
-    Some(format!("pgreel_{metric}{{system_id=\"{id}\"{name}}} {value}\n"))
+    Some(format!("pgreel_{metric}{{{}}} {value}\n", labels(id, name)))
 }
 
 /// Enough for the alert on health to fire.

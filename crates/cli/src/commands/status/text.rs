@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use pgreel_history::{DamagedSegment, Gap, Loss, Rival, TimelineStatus, Window};
-use pgreel_ops::status::{BackupStatus, ClusterStatus, Status};
+use pgreel_ops::status::{BackupStatus, ClusterStatus, CopyStatus, Status};
 use pgreel_repo::{ClusterName, SystemId};
 use pgreel_wal::Timeline;
 
@@ -75,6 +75,10 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
         (cluster.last_verify.iter())
             .map(|last| format!("  last verify  {} {}", verdict(last.success), when(Some(last.time)))),
     );
+    lines.extend(cluster.last_sync.iter().map(|last| {
+        format!("  copy of      {}, synced {}{}", last.repository, when(Some(last.time)), faults(last.faults))
+    }));
+    lines.extend(cluster.copies.iter().map(|copy| copy_line(copy, now)));
     lines.push(format!(
         "  space        {} of WAL in {}, {} of backups in {}: {} saved",
         bytes(space.wal_bytes),
@@ -84,6 +88,24 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
         bytes(space.saved_bytes)
     ));
     lines
+}
+
+fn copy_line(copy: &CopyStatus, now: Timestamp) -> String {
+    let lag = match copy.lag_seconds {
+        0 => "up to date".into(),
+        seconds => format!(
+            "{} behind, by {} and {}",
+            age(now, now - jiff::SignedDuration::from_secs(seconds as i64)),
+            counted(copy.lacking_segments, "segment"),
+            counted(copy.lacking_backups, "backup")
+        ),
+    };
+    let synced = age(now, copy.last_sync_time);
+    format!("  copy         {}: {lag}; synced {synced} ago{}", copy.repository, faults(copy.faults))
+}
+
+fn faults(count: u64) -> String {
+    if count == 0 { String::new() } else { format!("; {} NOT COPIED", counted(count, "object")) }
 }
 
 fn backup_line(backup: &BackupStatus) -> String {

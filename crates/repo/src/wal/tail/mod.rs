@@ -5,6 +5,7 @@
 
 mod piece;
 mod read;
+mod rest;
 mod write;
 
 use jiff::Timestamp;
@@ -18,7 +19,7 @@ use crate::{Cluster, frame};
 
 const FOLDER: &str = "tail";
 /// No piece reaches across a multiple of this, so a tail can be read frame by frame.
-const FRAME_LEN: usize = frame::MAX_LEN;
+pub const FRAME_LEN: usize = frame::MAX_LEN;
 
 /// A tail in a listing.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,0 +1,120 @@
+//! Each side expires for itself.
+
+use pgreel_repo::Repository;
+use pgreel_repo::backup::{BackupId, Manifest, Node};
+use pgreel_testkit::tree_size;
+
+use super::{Two, backups, objects, status};
+use crate::support::options;
+
+#[test]
+fn the_copy_keeps_what_the_original_expires_and_status_shows_the_lag() {
+    let two = Two::new();
+    let (pgreel, mut ids) = (&two.repo.pgreel, vec![two.add(0), two.add(1)]);
+    assert_eq!(two.sync()["backups"], serde_json::json!(ids));
+    assert_eq!(two.sync()["stored_bytes"], 0);
+    assert_eq!(status(pgreel)["copies"][0]["lag_seconds"], 0);
+    pgreel.run(["status"]).stdout_has(&format!("copy         {}: up to date", two.place));
+
+    ids.extend([two.add(2), two.add(3)]);
+    let (lag, needs) = (status(pgreel)["copies"][0].take(), &two.miniature.needs);
+    assert_eq!(
+        (&lag["lacking_backups"], &lag["lacking_segments"]),
+        (&2.into(), &(needs[3].end - needs[1].end).into())
+    );
+    assert!(lag["lag_seconds"].as_u64() > Some(0));
+    pgreel.run(["status", "--prometheus"]).stdout_has("pgreel_copy_lag_seconds{").stdout_has(",copy=\"/");
+    two.sync();
+
+    // The original's newer generations lack pages of the backups that only the copy keeps.
+    assert!(pgreel.json(["expire", "--keep", "1"])["rewritten_packs"].as_u64() > Some(0));
+    assert_eq!(two.sync()["stored_bytes"], 0);
+    std::fs::remove_dir_all(two.repo.root()).unwrap();
+    pgreel.run(["sync", &two.place]).code(1).stderr_has("there is no repository");
+    (0..4).for_each(|base| two.miniature.assert_restores(&two.copy, &ids[base], base));
+    two.copy.run(["verify"]).success();
+    two.copy.run(["status"]).stdout_has(&format!("copy of      {}", two.repo.path("repo")));
+}
+
+#[test]
+fn what_the_copy_expired_or_unpinned_does_not_come_back() {
+    let two = Two::new();
+    let (pgreel, ids) = (&two.repo.pgreel, [0, 1, 2].map(|base| two.add(base)));
+    pgreel.run(["pin", &ids[0], "--note", "audit"]).success();
+    pgreel.run(["pin", &ids[1]]).success();
+    two.sync();
+    assert_eq!(status(&two.copy)["backups"][0]["pin_note"], "audit");
+
+    // Neither an end to a pin nor its removal is passed on.
+    pgreel.run(["pin", &ids[0], "--until", "2999-01-01 00:00 UTC"]).success();
+    two.copy.run(["unpin", &ids[1]]).success();
+    two.sync();
+    pgreel.run(["unpin", &ids[0]]).success();
+    two.sync();
+    two.copy.run(["expire", "--keep", "1"]).success();
+    assert_eq!(backups(&two.copy), [&*ids[0], &ids[2]]);
+    assert!(status(&two.copy)["backups"][0]["pinned_until"].is_null());
+
+    let size = tree_size(two.place.as_ref());
+    assert_eq!(two.sync()["stored_bytes"], 0);
+    assert!(tree_size(two.place.as_ref()).abs_diff(size) < 100);
+    let last = two.add(3);
+    assert_eq!(two.sync()["backups"], serde_json::json!([last]));
+    two.miniature.assert_restores(&two.copy, &last, 3);
+    two.copy.run(["verify"]).success();
+}
+
+#[test]
+fn a_first_copy_of_an_expired_archive_has_no_gaps() {
+    let two = Two::new();
+    let ids = [0, 1, 2, 3].map(|base| two.add(base));
+    two.repo.pgreel.run(["pin", &ids[0]]).success();
+    two.repo.pgreel.run(["expire", "--keep", "1"]).success();
+    two.sync();
+    two.copy.run(["verify"]).success();
+    [0, 3].into_iter().for_each(|base| two.miniature.assert_restores(&two.copy, &ids[base], base));
+}
+
+#[test]
+fn a_pack_that_each_side_cut_down_differently_is_joined() {
+    let two = Two::new();
+    let ids = [0, 1, 2, 3].map(|base| two.add(base));
+    two.sync();
+    assert!(two.copy.json(["expire", "--keep", "1"])["rewritten_packs"].as_u64() > Some(0));
+
+    // As a merge from the oldest backup would, this one uses pages and WAL that the copy has dropped.
+    let cluster = two.repo.stored_cluster();
+    let Manifest { mut info, entries } = cluster.manifest(&ids[0].parse().unwrap()).unwrap();
+    let late = BackupId::new(info.time);
+    info.id = late.clone();
+    assert!(entries.iter().any(|entry| matches!(entry.node, Node::File { .. })));
+    cluster.publish(&Manifest { info, entries }).unwrap();
+    two.repo.pgreel.run(["expire", "--backup", &ids[0], "--backup", &ids[1]]).success();
+
+    assert_eq!(two.sync()["backups"], serde_json::json!([late]));
+    let copy = Repository::open(&options(two.place.as_ref())).unwrap().clusters().unwrap().remove(0);
+    assert!(copy.list_packs().unwrap().iter().any(|pack| pack.generation == 2));
+    two.copy.run(["pin", late.as_str()]).success();
+    let packs = objects(&two.place, "packs").len();
+    two.copy.run(["expire", "--keep", "1"]).success();
+    assert!(objects(&two.place, "packs").len() < packs);
+    two.miniature.assert_restores(&two.copy, late.as_str(), 0);
+    two.miniature.assert_restores(&two.copy, &ids[3], 3);
+    two.copy.run(["verify"]).success();
+}
+
+#[test]
+fn latest_names_the_newest_backup_wherever_one_is_named() {
+    let two = Two::new();
+    let pgreel = &two.repo.pgreel;
+    pgreel.run(two.miniature.push(0..1)).success();
+    pgreel.run(["pin", "latest"]).code(1).stderr_has("there is no backup yet");
+    pgreel.run(two.miniature.push(0..two.miniature.needs[0].start + 1)).success();
+    let ids = [two.add(0), two.add(1)];
+    assert_eq!(pgreel.json(["pin", "latest"])["id"], ids[1]);
+    pgreel.run(["expire", "--backup", "latest"]).code(1).stderr_has(&format!("{} is pinned", ids[1]));
+    assert_eq!(pgreel.json(["unpin", "LATEST"])["id"], ids[1]);
+    two.miniature.assert_restores(pgreel, "latest", 1);
+    assert_eq!(pgreel.json(["expire", "--backup", "latest"])["expired"], serde_json::json!([ids[1]]));
+    two.miniature.assert_restores(pgreel, "latest", 0);
+}

@@ -1,0 +1,208 @@
+//! `sync`: brings a second repository up to date with the first, and takes nothing from it.
+//!
+//! The copy is whole after every write. WAL goes first, a timeline at a time, and a backup's manifest goes last. What
+//! cannot be read back from the original is left out and reported, and all else goes on.
+
+mod backups;
+mod destination;
+mod follow;
+mod marks;
+mod packs;
+mod segments;
+mod tails;
+mod wal;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use jiff::Timestamp;
+use pgreel_base::{Error, ErrorKind, Progress, Result, lock};
+use pgreel_history::ClusterHistory;
+use pgreel_repo::backup::BackupId;
+use pgreel_repo::notes::{CopyProgress, LAST, LastSync};
+use pgreel_repo::{Cluster, Profile, Repository, SystemId};
+use serde::Serialize;
+
+pub use destination::{forget, open_destination};
+pub use follow::follow;
+use wal::Position;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub repository: String,
+    pub destination: String,
+    /// Nothing was left out for a fault.
+    pub complete: bool,
+    /// The clusters that could not be read.
+    pub faults: Vec<Fault>,
+    pub clusters: Vec<ClusterReport>,
+}
+
+/// What was copied this time.
+#[derive(Debug, Serialize)]
+pub struct ClusterReport {
+    pub system_id: SystemId,
+    pub backups: Vec<BackupId>,
+    pub segments: u64,
+    pub stored_bytes: u64,
+    pub faults: Vec<Fault>,
+}
+
+/// Something that the copy should have, and cannot be given.
+#[derive(Clone, Debug, Serialize)]
+pub struct Fault {
+    pub object: String,
+    pub problem: String,
+}
+
+/// One cluster in the original and in the copy.
+#[derive(Clone)]
+struct Pair {
+    source: Cluster,
+    copy: Cluster,
+}
+
+/// What one pass has copied, and what it could not.
+struct Tally<'a> {
+    progress: &'a dyn Progress,
+    backups: Mutex<Vec<BackupId>>,
+    segments: AtomicU64,
+    stored_bytes: AtomicU64,
+    /// Each problem by its object.
+    faults: Mutex<BTreeMap<String, String>>,
+}
+
+/// Copies the `wanted` cluster, or else every one. An outage is an error, and damage is a result.
+pub fn sync(
+    source: &Repository,
+    copy: &Repository,
+    wanted: Option<SystemId>,
+    progress: &dyn Progress,
+) -> anyhow::Result<Report> {
+    let (pairs, faults) = Pair::all(source, copy, wanted)?;
+    let clusters: Vec<_> = pairs.iter().map(|pair| pair.sync(progress)).collect::<Result<_>>()?;
+    Ok(Report {
+        repository: source.location().to_string(),
+        destination: copy.location().to_string(),
+        complete: faults.is_empty() && clusters.iter().all(|cluster| cluster.faults.is_empty()),
+        faults,
+        clusters,
+    })
+}
+
+impl Pair {
+    /// Registers in the copy each cluster that it lacks. Also gives those that cannot be read.
+    fn all(
+        source: &Repository,
+        copy: &Repository,
+        wanted: Option<SystemId>,
+    ) -> Result<(Vec<Pair>, Vec<Fault>)> {
+        let (mut pairs, mut faults) = (Vec::new(), Vec::new());
+        for id in wanted.map_or_else(|| source.cluster_ids(), |id| Ok(vec![id]))? {
+            match source.listed_cluster(id) {
+                Ok(Some(cluster)) => pairs.push(Pair::of(cluster, copy)?),
+                Ok(None) => {}
+                Err(error) if error.is_loss() || error.kind() == ErrorKind::TooNew => {
+                    faults.push(Fault { object: format!("cluster {id}"), problem: error.message().into() });
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        source.confirm_present()?;
+        Ok((pairs, faults))
+    }
+
+    fn of(source: Cluster, copy: &Repository) -> Result<Pair> {
+        let id = source.identity().system_id;
+        copy.take_registration(source.repository(), id)
+            .map_err(|error| error.while_doing(copy.location()))?;
+        let profile = source.repository().profile(id)?;
+        if profile != Profile::default() && profile != copy.profile(id)? {
+            copy.put_profile(id, &profile)?;
+        }
+        let registered = copy.cluster(id)?.ok_or_else(|| Error::missing(format!("cluster {id}")))?;
+        Ok(Pair { copy: registered.matching(source.identity())?, source })
+    }
+
+    fn sync(&self, progress: &dyn Progress) -> Result<ClusterReport> {
+        let (tally, time) = (Tally::new(progress), self.source.repository().now());
+        let (history, mut position) = wal::sync(self, &tally)?;
+        position.tails.settle()?;
+        backups::sync(self, &history, &tally)?;
+        let report = tally.report(self);
+        self.record(time, &position, ids_of(&history), report.faults.len())?;
+        Ok(report)
+    }
+
+    /// Leaves the notes from which `status` tells the lag, on either side.
+    fn record(
+        &self,
+        time: Timestamp,
+        at: &Position,
+        backups: BTreeSet<BackupId>,
+        faults: usize,
+    ) -> Result<()> {
+        let (source, copy, faults) = (self.source.repository(), self.copy.repository(), faults as u64);
+        copy.confirm_present()?;
+        self.copy.put_note(LAST, &LastSync { repository: source.location().to_string(), time, faults })?;
+        let progress = CopyProgress {
+            repository: copy.location().to_string(),
+            time,
+            next_segments: at.next.clone(),
+            streamed_at: at.tails.streamed_at,
+            backups,
+            faults,
+        };
+        // The host that keeps the copy may have only the right to read the original.
+        if let Err(error) = self.source.put_note(&CopyProgress::name(copy.location()), &progress) {
+            tracing::debug!("the original will not show this copy: {error}");
+        }
+        Ok(())
+    }
+}
+
+fn ids_of(ClusterHistory { inventory, .. }: &ClusterHistory) -> BTreeSet<BackupId> {
+    let unreadable = inventory.unreadable.iter().map(|(id, _)| id);
+    inventory.backups.iter().map(|info| &info.id).chain(unreadable).cloned().collect()
+}
+
+impl<'a> Tally<'a> {
+    fn new(progress: &'a dyn Progress) -> Tally<'a> {
+        let (backups, segments, stored_bytes, faults) = Default::default();
+        Tally { progress, backups, segments, stored_bytes, faults }
+    }
+
+    fn add_bytes(&self, bytes: u64) {
+        self.stored_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    fn add_fault(&self, object: impl ToString, problem: impl ToString) {
+        lock(&self.faults).entry(object.to_string()).or_insert_with(|| problem.to_string());
+    }
+
+    /// Takes note of damage that keeps `object` from the copy, and passes on any other error.
+    fn unless_lost<T>(&self, pair: &Pair, object: impl ToString, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(error) if error.is_loss() => {
+                // A repository that is being removed has lost nothing that is worth a report.
+                pair.source.repository().confirm_present()?;
+                self.add_fault(object, error.message());
+                let _is_the_same_error = crate::damage::noting::<()>(&pair.source, Err(error.into()));
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    fn report(&self, pair: &Pair) -> ClusterReport {
+        let faults = lock(&self.faults).clone().into_iter();
+        ClusterReport {
+            system_id: pair.source.identity().system_id,
+            backups: lock(&self.backups).clone(),
+            segments: self.segments.load(Relaxed),
+            stored_bytes: self.stored_bytes.load(Relaxed),
+            faults: faults.map(|(object, problem)| Fault { object, problem }).collect(),
+        }
+    }
+}
