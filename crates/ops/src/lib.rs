@@ -33,6 +33,7 @@ mod mending;
 mod releases;
 mod replay;
 mod scratch;
+mod seal;
 mod session;
 mod text;
 mod wal_settings;
