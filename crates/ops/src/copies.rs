@@ -28,8 +28,7 @@ pub(crate) fn lags(history: &ClusterHistory, now: Timestamp) -> Result<Vec<CopyS
 }
 
 fn lag(ClusterHistory { inventory, .. }: &ClusterHistory, copy: CopyProgress, now: Timestamp) -> CopyStatus {
-    let next = |timeline| copy.next_segments.get(&timeline).copied().unwrap_or(0);
-    let segments = inventory.segments.iter().filter(|it| it.segment.number >= next(it.segment.timeline));
+    let segments = inventory.segments.iter().filter(|it| copy.lacks(it.segment));
     let backups = inventory.backups.iter().filter(|info| !copy.backups.contains(&info.id));
     // A tail does not say when each part of it came, so this one counts from the last look at it.
     let has_streamed = inventory.tails.iter().any(|tail| Some(tail.modified) > copy.streamed_at);

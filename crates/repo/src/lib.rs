@@ -22,6 +22,7 @@ pub mod notes;
 mod object;
 mod open;
 mod parcel;
+mod passphrase;
 mod pool;
 mod profile;
 mod repository;

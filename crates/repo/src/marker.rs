@@ -1,4 +1,4 @@
-//! The two objects that are stored without encryption, since they say whether there is any and how to undo it.
+//! The objects that are stored without encryption, since they say whether there is any and how to undo it.
 
 use bytes::Bytes;
 use pgreel_base::{Error, ErrorKind, Result, random};
@@ -47,6 +47,10 @@ pub(crate) fn read_marker(store: &dyn Store, location: &Location) -> Result<Mark
 }
 
 pub(crate) fn read_keyring(store: &dyn Store) -> Result<Keyring> {
-    let bytes = store.get(KEYRING, None)?.ok_or(Error::missing(KEYRING))?;
-    Object::parse(&Secrets::new(None), KEYRING, bytes)?.head.json()
+    read_keyring_at(store, KEYRING)
+}
+
+pub(crate) fn read_keyring_at(store: &dyn Store, key: &str) -> Result<Keyring> {
+    let bytes = store.get(key, None)?.ok_or(Error::missing(key))?;
+    Object::parse(&Secrets::new(None), key, bytes)?.head.json()
 }

@@ -5,7 +5,8 @@ use pgreel_store::{Clock, Store};
 
 use crate::cluster::{SystemId, registration_key};
 use crate::keys::{Credential, MasterKey};
-use crate::marker::{Marker, read_keyring, read_marker};
+use crate::marker::{Marker, read_marker};
+use crate::passphrase::unlock_by_passphrase;
 use crate::repository::{Options, Repository, both};
 
 impl Repository {
@@ -76,7 +77,7 @@ fn unlock(store: &dyn Store, marker: &Marker, options: &Options) -> Result<Optio
         (Some(_), Some(Credential::KeyFile(path) | Credential::DefaultKeyFile(path))) => {
             Some(MasterKey::read(path)?)
         }
-        (Some(_), Some(Credential::Passphrase(passphrase))) => Some(read_keyring(store)?.unlock(passphrase)?),
+        (Some(_), Some(Credential::Passphrase(passphrase))) => Some(unlock_by_passphrase(store, passphrase)?),
     };
     if master.as_ref().map(MasterKey::fingerprint) != marker.key_fingerprint {
         return Err(refused!("wrong key for {location}: it belongs to another repository")

@@ -33,7 +33,7 @@ pub struct Args {
     /// Remove this backup and no other, whatever the rules above say. Repeat it for several
     #[arg(long, value_name = "ID")]
     backup: Vec<input::BackupName>,
-    /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories
+    /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories and for copies
     #[arg(long)]
     reclaim: bool,
     /// Say what would be removed, but remove nothing
@@ -61,19 +61,19 @@ pub struct UnpinArgs {
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
     signals::exit_on_signal()?;
-    let count = |flag: Option<NonZeroUsize>, setting| flag.or(setting).map(usize::from);
-    let policy = Policy {
-        keep: count(args.keep, settings.keep()),
-        window: args.window.or(settings.window()),
-        keep_daily: count(args.keep_daily, settings.keep_daily()),
-        keep_weekly: count(args.keep_weekly, settings.keep_weekly()),
-        keep_monthly: count(args.keep_monthly, settings.keep_monthly()),
-        keep_yearly: count(args.keep_yearly, settings.keep_yearly()),
-    };
-    settings.ensure_own_retention()?;
     // It rewrites packs, also in a copy that takes no other writer. Its lease keeps `sync` off.
     settings.repository_or_copy()?;
     let cluster = settings.cluster()?;
+    let stored = if args.backup.is_empty() { settings.retention(&cluster)? } else { Policy::default() };
+    let count = |flag: Option<NonZeroUsize>, setting| flag.map(usize::from).or(setting);
+    let policy = Policy {
+        keep: count(args.keep, stored.keep),
+        window: args.window.or(stored.window),
+        keep_daily: count(args.keep_daily, stored.keep_daily),
+        keep_weekly: count(args.keep_weekly, stored.keep_weekly),
+        keep_monthly: count(args.keep_monthly, stored.keep_monthly),
+        keep_yearly: count(args.keep_yearly, stored.keep_yearly),
+    };
     let backups = args.backup.iter().map(|name| name.id_in(&cluster, None)).collect::<Result<_, _>>()?;
     let options = Options { policy, backups, reclaim: args.reclaim, dry_run: args.dry_run };
     let report = expire::expire(&cluster, &options, &Progress::new())?;
@@ -127,6 +127,14 @@ fn describe(report: &Report) -> String {
         lines.push(format!(
             "The WAL for {} on {} stays until its recovery ends, or until {:.0}.",
             held.directory, held.host, held.until
+        ));
+    }
+    for held in &report.held_for_copies {
+        lines.push(format!(
+            "The copy at {} lacks {}. That WAL stays until `pgreel sync` has run, or until {:.0}.",
+            held.repository,
+            counted(held.segments, "segment"),
+            held.until
         ));
     }
     lines.push(format!(

@@ -14,6 +14,9 @@ pub struct Args {
     /// Go on until stopped, and keep the copy seconds behind
     #[arg(long)]
     follow: bool,
+    /// Take DEST as the copy from now on, though it is an original or the copy of another
+    #[arg(long, conflicts_with = "forget")]
+    as_copy: bool,
     /// Copy nothing, but take this copy out of `status`. The copy is not touched
     #[arg(long, conflicts_with = "follow")]
     forget: bool,
@@ -35,7 +38,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
     if wanted.is_some() {
         pgreel_ops::choose_cluster(&source, wanted)?;
     }
-    let (copy, is_new) = sync::open_destination(&source, &options)?;
+    let (copy, is_new) = sync::open_destination(&source, &options, args.as_copy)?;
     settings.share_default_key(&copy)?;
     if is_new {
         tracing::info!("created a repository at {place}");

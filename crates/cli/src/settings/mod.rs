@@ -64,30 +64,6 @@ impl Settings {
         self.flags.json
     }
 
-    pub fn keep(&self) -> Option<NonZeroUsize> {
-        self.table().keep
-    }
-
-    pub fn keep_daily(&self) -> Option<NonZeroUsize> {
-        self.table().keep_daily
-    }
-
-    pub fn keep_weekly(&self) -> Option<NonZeroUsize> {
-        self.table().keep_weekly
-    }
-
-    pub fn keep_monthly(&self) -> Option<NonZeroUsize> {
-        self.table().keep_monthly
-    }
-
-    pub fn keep_yearly(&self) -> Option<NonZeroUsize> {
-        self.table().keep_yearly
-    }
-
-    pub fn window(&self) -> Option<jiff::Span> {
-        self.table().window
-    }
-
     pub fn exclude(&self) -> &[String] {
         &self.file.exclude
     }

@@ -1,10 +1,13 @@
 //! Which repository a name or an address means, and which part of the settings file holds for it.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::Result;
 use pgreel_base::refused;
-use pgreel_repo::Options;
+use pgreel_ops::expire::Policy;
+use pgreel_repo::notes::LastSync;
+use pgreel_repo::{Cluster, Options};
 use pgreel_store::{Location, StoreOptions};
 
 use super::keys::{KEYS, Topic, Values};
@@ -42,8 +45,34 @@ impl Settings {
         Ok(())
     }
 
-    /// A variable that is meant for the first repository must not cut years from a named one.
-    pub fn ensure_own_retention(&self) -> Result<()> {
+    /// What the settings file says that this cluster keeps. The first repository's rules must not cut years from a copy
+    /// that is given by its address.
+    pub fn retention(&self, cluster: &Cluster) -> Result<Policy> {
+        self.ensure_own_retention()?;
+        let table = self.table();
+        let count = |setting: Option<NonZeroUsize>| setting.map(usize::from);
+        let policy = Policy {
+            keep: count(table.keep),
+            window: table.window,
+            keep_daily: count(table.keep_daily),
+            keep_weekly: count(table.keep_weekly),
+            keep_monthly: count(table.keep_monthly),
+            keep_yearly: count(table.keep_yearly),
+        };
+        let first = self.file.repo.as_deref().and_then(|repo| self.address_in_file(repo).ok());
+        let place = cluster.repository().location();
+        let is_in_file = self.named().is_some() || first.as_ref() == Some(place);
+        if !policy.is_empty() && !is_in_file && !cluster.list_notes::<LastSync>()?.is_empty() {
+            Err(refused!(
+                "{place} is a copy, and the retention in the settings file may be meant for its original"
+            )
+            .with_hint("give the copy a table [repos.NAME], with its address as repo and its own rules."))?;
+        }
+        Ok(policy)
+    }
+
+    /// Nor must a variable that is meant for the first repository.
+    fn ensure_own_retention(&self) -> Result<()> {
         let keys = KEYS.iter().filter(|key| key.topic == Topic::Retention);
         let mut variables = keys.map(|key| format!("PGREEL_{}", key.name.to_uppercase()));
         match self.named().zip(variables.find(|name| std::env::var_os(name).is_some())) {

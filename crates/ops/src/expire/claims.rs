@@ -1,17 +1,30 @@
-//! What running work, restored directories and pins ask `expire` to leave alone.
+//! What running work, restored directories, copies and pins ask `expire` to leave alone.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pgreel_base::Result;
+use pgreel_history::ClusterHistory;
 use pgreel_repo::backup::BackupId;
-use pgreel_repo::notes::{self, Pin};
+use pgreel_repo::notes::{self, CopyProgress, Pin};
 use pgreel_repo::{Cluster, Holder, WalHold};
 use pgreel_wal::Lsn;
 use serde::Serialize;
 
 use super::present::Present;
+
+/// WAL waits this long for a copy. Any longer, and one that has failed would fill the original's disk.
+const WAIT_FOR_COPY: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+/// A copy for which WAL stays.
+#[derive(Debug, Serialize)]
+pub struct HeldForCopy {
+    pub repository: String,
+    /// Those that it lacks.
+    pub segments: u64,
+    pub until: Timestamp,
+}
 
 /// A restored directory whose WAL stays.
 #[derive(Debug, Serialize)]
@@ -74,5 +87,27 @@ impl Claims {
             }
         }
         Ok(claims)
+    }
+
+    /// Keeps the WAL that `sync` has yet to copy, since each copy would have a gap there for all of its own retention.
+    pub(super) fn hold_for_copies(
+        &mut self,
+        history: &ClusterHistory,
+        present: Present,
+    ) -> Result<Vec<HeldForCopy>> {
+        let (cluster, inventory, mut held) = (&history.cluster, &history.inventory, Vec::new());
+        for listed in cluster.list_notes::<CopyProgress>()? {
+            let Some(copy) = notes::readable::<CopyProgress>(cluster, &listed.name)? else { continue };
+            let lacking = inventory.segments.iter().filter(|archived| copy.lacks(archived.segment));
+            let Some(oldest) = lacking.clone().map(|archived| archived.modified).min() else { continue };
+            let since = oldest.min(listed.modified);
+            if !present.is_older(since, WAIT_FOR_COPY) {
+                let first = lacking.clone().map(|archived| archived.segment.number).min().unwrap_or(0);
+                self.wal.push(cluster.segment_size().start_of(first)..Lsn(u64::MAX));
+                let (segments, until) = (lacking.count() as u64, since + WAIT_FOR_COPY);
+                held.push(HeldForCopy { repository: copy.repository, segments, until });
+            }
+        }
+        Ok(held)
     }
 }

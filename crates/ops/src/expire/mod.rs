@@ -25,7 +25,7 @@ use pgreel_repo::{Cluster, Repository, SystemId, Work};
 use serde::Serialize;
 
 pub use choice::Reason;
-pub use claims::HeldWal;
+pub use claims::{HeldForCopy, HeldWal};
 pub use pin::{pin, unpin};
 pub use policy::Policy;
 use remover::{Access, Remover};
@@ -64,6 +64,7 @@ pub struct Report {
     /// Running work that holds a part.
     pub held_by: Vec<String>,
     pub held_wal: Vec<HeldWal>,
+    pub held_for_copies: Vec<HeldForCopy>,
     /// Oldest first.
     pub kept: Vec<Kept>,
     pub expired: Vec<BackupId>,
@@ -128,6 +129,7 @@ fn run(cluster: &Cluster, scope: Scope, options: &Options, progress: &dyn Progre
         deferred_by: Vec::new(),
         held_by: Vec::new(),
         held_wal: Vec::new(),
+        held_for_copies: Vec::new(),
         kept: Vec::new(),
         expired: Vec::new(),
         removed_segments: 0,

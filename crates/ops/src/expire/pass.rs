@@ -56,6 +56,9 @@ pub(super) fn run(
     }
     report.window_start = report.policy.and_then(|policy| policy.window_start(present));
     report.held_wal = std::mem::take(&mut claims.directories);
+    if !reclaim {
+        report.held_for_copies = claims.hold_for_copies(&history, present)?;
+    }
     report.kept = describe(&history, &choice)?;
 
     let mut expired = expired_manifests(&history, &choice, &objects);

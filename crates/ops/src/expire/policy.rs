@@ -71,7 +71,7 @@ impl<'a> Situation<'a> {
 }
 
 impl Policy {
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.keep.is_none() && self.window.is_none() && self.calendar().next().is_none()
     }
 

@@ -96,8 +96,11 @@ struct Outline {
 
 impl Outline {
     fn of(source: &Cluster) -> Result<Outline> {
-        let marks =
-            [source.list_notes::<notes::Abandonment>()?, source.list_notes::<pgreel_repo::wal::Damage>()?];
+        let marks = [
+            source.list_notes::<notes::Abandonment>()?,
+            source.list_notes::<notes::Pin>()?,
+            source.list_notes::<pgreel_repo::wal::Damage>()?,
+        ];
         // A label comes just before its backup, and would only double the passes.
         let mut files = source.other_files()?;
         files.retain(|file| !matches!(file.name, pgreel_wal::FileName::Backup(..)));

@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use pgreel_base::{Error, ErrorKind, Progress, Result, lock};
 use pgreel_history::ClusterHistory;
 use pgreel_repo::backup::BackupId;
-use pgreel_repo::notes::{CopyProgress, LAST, LastSync};
+use pgreel_repo::notes::{self, CopyProgress, LAST, LastSync};
 use pgreel_repo::{Cluster, Profile, Repository, SystemId};
 use serde::Serialize;
 
@@ -98,6 +98,9 @@ impl Pair {
         copy: &Repository,
         wanted: Option<SystemId>,
     ) -> Result<(Vec<Pair>, Vec<Fault>)> {
+        if copy.take_keyring(source)? {
+            tracing::info!("the original's new passphrase now opens the copy, and so does the earlier one");
+        }
         let (mut pairs, mut faults) = (Vec::new(), Vec::new());
         for id in wanted.map_or_else(|| source.cluster_ids(), |id| Ok(vec![id]))? {
             match source.listed_cluster(id) {
@@ -122,13 +125,24 @@ impl Pair {
             copy.put_profile(id, &profile)?;
         }
         let registered = copy.cluster(id)?.ok_or_else(|| Error::missing(format!("cluster {id}")))?;
-        Ok(Pair { copy: registered.matching(source.identity())?, source })
+        let pair = Pair { copy: registered.matching(source.identity())?, source };
+        // Before any data, so that the next run knows the copy for one even if this one dies.
+        let known: Option<LastSync> = notes::readable(&pair.copy, LAST)?;
+        if known.is_none_or(|known| known.repository_id != pair.source.repository().id()) {
+            pair.note_in_copy(None, 0)?;
+        }
+        Ok(pair)
     }
 
     fn sync(&self, progress: &dyn Progress) -> Result<ClusterReport> {
         let (tally, time) = (Tally::new(progress), self.source.repository().now());
         let (history, mut position) = wal::sync(self, &tally)?;
         position.tails.settle()?;
+        // The first backups may take hours. Meanwhile the original's `expire` must know which WAL the copy lacks.
+        let name = CopyProgress::name(self.copy.repository().location());
+        if notes::readable::<CopyProgress>(&self.source, &name)?.is_none() {
+            self.note_in_original(time, &position, BTreeSet::new(), 0);
+        }
         backups::sync(self, &history, &tally)?;
         let report = tally.report(self);
         self.record(time, &position, ids_of(&history), report.faults.len())?;
@@ -143,9 +157,20 @@ impl Pair {
         backups: BTreeSet<BackupId>,
         faults: usize,
     ) -> Result<()> {
-        let (source, copy, faults) = (self.source.repository(), self.copy.repository(), faults as u64);
-        copy.confirm_present()?;
-        self.copy.put_note(LAST, &LastSync { repository: source.location().to_string(), time, faults })?;
+        self.copy.repository().confirm_present()?;
+        self.note_in_copy(Some(time), faults as u64)?;
+        self.note_in_original(time, at, backups, faults as u64);
+        Ok(())
+    }
+
+    fn note_in_copy(&self, time: Option<Timestamp>, faults: u64) -> Result<()> {
+        let source = self.source.repository();
+        let (repository, repository_id) = (source.location().to_string(), source.id().to_owned());
+        self.copy.put_note(LAST, &LastSync { repository, repository_id, time, faults })
+    }
+
+    fn note_in_original(&self, time: Timestamp, at: &Position, backups: BTreeSet<BackupId>, faults: u64) {
+        let copy = self.copy.repository();
         let progress = CopyProgress {
             repository: copy.location().to_string(),
             time,
@@ -158,7 +183,6 @@ impl Pair {
         if let Err(error) = self.source.put_note(&CopyProgress::name(copy.location()), &progress) {
             tracing::debug!("the original will not show this copy: {error}");
         }
-        Ok(())
     }
 }
 

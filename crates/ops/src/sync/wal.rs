@@ -116,6 +116,16 @@ impl Pass<'_> {
         let shown = self.copy.on(timeline).last().map(|last| last.segment);
         let (within, beyond) = lacking.split_at(lacking.partition_point(|it| Some(it.segment) < shown));
         pair.fill(within, tally)?;
+        if let Some((shown, first)) = shown.zip(beyond.first())
+            && let missed = (Segment { number: shown.number + 1, ..shown })
+            && missed < first.segment
+            && self.source.inventory.horizon.has_passed(missed)
+        {
+            tracing::warn!(
+                "the original expired {} before it was copied, so the copy has a gap there",
+                pair.source.name_of(missed)
+            );
+        }
         let unfinished = self.copy.arrivals.get(&timeline);
         pair.append(beyond, unfinished, tally)?;
         if beyond.is_empty() && unfinished.is_some() {

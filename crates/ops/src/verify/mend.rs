@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pgreel_base::{Error, Progress, Result, parallel, unless_lost};
+use pgreel_base::{Error, Progress, Result, parallel, refused, unless_lost};
 use pgreel_repo::backup::{Node, PackId};
 use pgreel_repo::notes;
 use pgreel_repo::{Cluster, Repository, SystemId, Work};
@@ -22,6 +22,11 @@ pub fn verify_and_mend(
     wanted: Option<SystemId>,
     progress: &dyn Progress,
 ) -> anyhow::Result<Report> {
+    let (ours, theirs) = (repository.cluster_ids()?, other.cluster_ids()?);
+    if !ours.iter().any(|id| theirs.contains(id)) {
+        Err(refused!("{} has no cluster of {}", other.location(), repository.location())
+            .with_hint("give its copy, or its original."))?;
+    }
     let (mut report, mut mended) = (verify(repository, wanted, progress)?, BTreeSet::new());
     for _ in 0..MOST_ROUNDS {
         let known = mended.len();

@@ -34,6 +34,10 @@ impl Note for CopyProgress {
 }
 
 impl CopyProgress {
+    pub fn lacks(&self, segment: Segment) -> bool {
+        self.next_segments.get(&segment.timeline).is_none_or(|&next| segment.number >= next)
+    }
+
     pub fn name(copy: &Location) -> String {
         hex::encode(&blake3::hash(copy.to_string().as_bytes()).as_bytes()[..8])
     }
@@ -43,8 +47,9 @@ impl CopyProgress {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LastSync {
     pub repository: String,
-    /// When `sync` looked at the original.
-    pub time: Timestamp,
+    pub repository_id: String,
+    /// When `sync` looked at the original. Absent until one has finished.
+    pub time: Option<Timestamp>,
     pub faults: u64,
 }
 

@@ -13,8 +13,8 @@ pub(crate) use threads::both;
 
 use crate::compression::Compression;
 use crate::frame::Framer;
-use crate::keys::{Credential, KEYRING, Keyring, MasterKey};
-use crate::marker::{Marker, in_the_clear, read_keyring, read_marker};
+use crate::keys::{Credential, MasterKey};
+use crate::marker::{Marker, read_marker};
 use crate::pool::Pool;
 use crate::seal::Secrets;
 
@@ -108,17 +108,6 @@ impl Repository {
             return Err(refused!("{} was replaced by another repository", self.location()));
         }
         Ok(())
-    }
-
-    /// Checks the object that the passphrase opens, if the repository is encrypted.
-    pub fn check_keyring(&self) -> Result<()> {
-        self.master_key().map_or(Ok(()), |_| read_keyring(&*self.0.store).map(drop))
-    }
-
-    /// Rewrites one object. The old passphrase stops working, and key files go on working.
-    pub fn change_passphrase(&self, passphrase: &str) -> Result<()> {
-        let master = self.master_key().ok_or_else(|| refused!("{} is not encrypted", self.location()))?;
-        self.0.store.replace(KEYRING, in_the_clear(KEYRING, &Keyring::lock(master, passphrase)?))
     }
 
     /// Whether the store is full or nearly so, as far as it can tell.

@@ -71,8 +71,6 @@ struct Promises {
     may_have_gaps: bool,
     /// Present once a `sync` has been begun.
     copy: Option<Box<Promises>>,
-    /// The last `sync` succeeded.
-    is_synced: bool,
 }
 
 impl Schedules {
@@ -196,7 +194,8 @@ impl Schedules {
                     listed[listed.len().saturating_sub(keep)..].iter().map(|(base, _)| *base).collect();
                 let first = promises.backups.first().map_or(0, |&base| self.miniature.needs[base].start);
                 promises.segments.retain(|&segment| segment >= first);
-                promises.copy.iter_mut().for_each(|copy| copy.may_have_gaps |= !promises.is_synced);
+                // Only a `sync` that came far enough has told `expire` of the copy.
+                promises.copy.iter_mut().for_each(|copy| copy.may_have_gaps |= copy.segments.is_empty());
                 vec!["expire".into(), "--keep".into(), keep.to_string()]
             }
             Step::Sync => vec!["sync".into(), place.copy.clone()],
@@ -239,7 +238,6 @@ impl Schedules {
                     outcome.status.success()
                         || stored.iter().any(|file| file["name"] == self.miniature.name(index))
                 };
-                promises.is_synced = false;
                 promises.may_have_gaps = !outcome.status.success();
                 promises.segments.extend(segments.clone().filter(is_stored));
             }
@@ -247,8 +245,7 @@ impl Schedules {
             Step::Sync => {
                 let copy = promises.copy.get_or_insert_default();
                 copy.may_have_gaps |= promises.may_have_gaps;
-                promises.is_synced = outcome.status.success();
-                if promises.is_synced {
+                if outcome.status.success() {
                     copy.segments.extend(&promises.segments);
                     copy.backups =
                         Vec::from_iter(BTreeSet::from_iter([&copy.backups[..], &promises.backups].concat()));

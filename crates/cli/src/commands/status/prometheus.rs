@@ -68,7 +68,7 @@ const GAUGES: &[Gauge] = &[
     }),
     ("last_verify_success", "1 if it found nothing wrong.", |it| flag(it.last_verify.as_ref()?.success)),
     ("last_sync_timestamp_seconds", "In a copy, when it was last brought up to date.", |it| {
-        Some(unix(it.last_sync.as_ref()?.time))
+        Some(unix(it.last_sync.as_ref()?.time?))
     }),
     ("last_sync_faults", "What that sync could not copy.", |it| Some(it.last_sync.as_ref()?.faults as f64)),
 ];

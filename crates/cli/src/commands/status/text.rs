@@ -76,7 +76,7 @@ fn overview(cluster: &ClusterStatus, now: Timestamp) -> Vec<String> {
             .map(|last| format!("  last verify  {} {}", verdict(last.success), when(Some(last.time)))),
     );
     lines.extend(cluster.last_sync.iter().map(|last| {
-        format!("  copy of      {}, synced {}{}", last.repository, when(Some(last.time)), faults(last.faults))
+        format!("  copy of      {}, synced {}{}", last.repository, when(last.time), faults(last.faults))
     }));
     lines.extend(cluster.copies.iter().map(|copy| copy_line(copy, now)));
     lines.push(format!(

@@ -118,3 +118,42 @@ fn latest_names_the_newest_backup_wherever_one_is_named() {
     assert_eq!(pgreel.json(["expire", "--backup", "latest"])["expired"], serde_json::json!([ids[1]]));
     two.miniature.assert_restores(pgreel, "latest", 0);
 }
+
+#[test]
+fn wal_waits_for_a_copy_that_lags_unless_it_is_reclaimed() {
+    let two = Two::new();
+    let pgreel = &two.repo.pgreel;
+    two.add(0);
+    two.sync();
+    two.add(1);
+    pgreel.run(["expire", "--keep", "1"]).success().stdout_has(&format!("The copy at {} lacks", two.place));
+    two.sync();
+    assert_eq!(status(&two.copy)["timelines"][0]["windows"].as_array().unwrap().len(), 1);
+    two.copy.run(["verify"]).success();
+    assert!(pgreel.json(["expire", "--keep", "1"])["removed_segments"].as_u64() > Some(0));
+
+    let [_, last] = [2, 3].map(|base| two.add(base));
+    assert_eq!(pgreel.json(["expire", "--keep", "1", "--reclaim"])["held_for_copies"], serde_json::json!([]));
+    pgreel.run(["sync", &two.place]).success().stderr_has("the copy has a gap there");
+    assert_eq!(status(&two.copy)["gaps"].as_array().unwrap().len(), 1);
+    two.miniature.assert_restores(&two.copy, &last, 3);
+}
+
+#[test]
+fn wal_waits_no_longer_than_a_week_for_a_copy() {
+    let two = Two::new();
+    two.add(0);
+    two.sync();
+    two.add(1);
+    // Ages are measured from the last time in the WAL.
+    let wal_time: jiff::Timestamp =
+        status(&two.repo.pgreel)["last_recoverable_time"].as_str().unwrap().parse().unwrap();
+    let note = std::fs::File::open(&objects(two.repo.root(), "copies")[0]).unwrap();
+    for (days, copies) in [(6, 1), (8, 0)] {
+        note.set_modified((wal_time - jiff::SignedDuration::from_hours(days * 24)).into()).unwrap();
+        let report = two.repo.pgreel.json(["expire", "--keep", "1"]);
+        assert_eq!(report["held_for_copies"].as_array().unwrap().len(), copies);
+    }
+    let first_lacking = two.miniature.name(two.miniature.needs[0].end);
+    assert!(!objects(two.repo.root(), "wal").iter().any(|path| path.ends_with(first_lacking)));
+}

@@ -37,6 +37,10 @@ fn a_named_repository_has_its_own_store_keys_and_retention() {
         .code(1)
         .stderr_has("its own retention");
     pgreel.run(["--repo", "near", "expire"]).code(1).stderr_has("nothing says what to keep");
+    let unnamed = repo.path("unnamed");
+    pgreel.run(["sync", &unnamed]).success();
+    pgreel.run(["--repo", &unnamed, "expire"]).code(1).stderr_has("may be meant for its original");
+    pgreel.run(["sync", &unnamed, "--forget"]).success();
     pgreel.run(["--repo", "offsite", "expire"]).success();
     pgreel.run(["expire"]).success();
     assert_eq!(backups(&pgreel), ids[2..]);
@@ -60,9 +64,10 @@ fn only_an_empty_place_or_a_copy_is_taken_and_a_vanished_one_is_not_made_anew() 
     let pgreel = &two.repo.pgreel;
     two.add(0);
     let refused = |place: &str, text| _ = pgreel.run(["sync", place]).code(1).stderr_has(text);
-    refused(&two.repo.path("repo"), "lies in the repository itself");
+    refused(&two.repo.path("repo"), "are one repository");
     std::os::unix::fs::symlink(two.repo.root(), two.repo.path("link")).unwrap();
     refused(&two.repo.path("link"), "are one repository");
+    refused(&two.repo.path("link/copy"), "lies in the repository itself");
     refused(&two.repo.path(""), "is not empty");
 
     two.sync();
@@ -92,4 +97,40 @@ fn an_encrypted_copy_opens_with_the_same_key_and_passphrase() {
     let elsewhere = binary().repo(&two.place);
     elsewhere.run(["status"]).code(1).stderr_has("is encrypted");
     elsewhere.env("PGREEL_PASSPHRASE", "open sesame").run(["verify"]).success();
+
+    // Whoever changes the passphrase forgets the old one. Yet the change may be a stranger's.
+    let opens = |passphrase| elsewhere.env("PGREEL_PASSPHRASE", passphrase).run(["verify"]);
+    pgreel.env("PGREEL_NEW_PASSPHRASE", "second").run(["passphrase", "change"]).success();
+    opens("second").code(1).stderr_has("wrong passphrase");
+    pgreel.run(["sync", &two.place]).success().stderr_has("new passphrase");
+    opens("second").success();
+    opens("open sesame").success();
+    two.copy.env("PGREEL_NEW_PASSPHRASE", "third").run(["passphrase", "change"]).success();
+    opens("second").code(1);
+}
+
+#[test]
+fn an_original_becomes_a_copy_only_when_that_is_said() {
+    let two = Two::new();
+    let (pgreel, first) = (&two.repo.pgreel, two.repo.path("repo"));
+    let ids = [0, 1].map(|base| two.add(base));
+    // An empty repository serves as well as an empty place.
+    two.copy.run(["init"]).success();
+    two.sync();
+    pgreel.run(["expire", "--keep", "1"]).success();
+    two.copy.run(["sync", &first]).code(1).stderr_has("are the two swapped?");
+    assert_eq!(backups(pgreel), ids[1..]);
+
+    let other = Repo::new();
+    other.pgreel.run(["verify", "--mend-from", &first]).code(1).stderr_has("has no cluster of");
+    other.pgreel.run(two.miniature.push(0..1)).success();
+    pgreel.run(["sync", &other.path("repo")]).code(1).stderr_has("is a repository in use");
+
+    two.copy.run(["sync", &first, "--as-copy"]).success();
+    two.copy.run(["sync", &first]).success();
+    pgreel.run(["sync", &two.place]).code(1).stderr_has("are the two swapped?");
+    two.miniature.assert_restores(pgreel, &ids[0], 0);
+    pgreel.run(["verify"]).success();
+    assert_eq!(status(pgreel)["copies"], serde_json::json!([]));
+    assert!(status(&two.copy)["last_sync"].is_null());
 }
