@@ -14,7 +14,6 @@ mod secrets;
 mod server;
 mod variables;
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 

@@ -118,8 +118,10 @@ impl Pair {
 
     fn of(source: Cluster, copy: &Repository) -> Result<Pair> {
         let id = source.identity().system_id;
-        copy.take_registration(source.repository(), id)
-            .map_err(|error| error.while_doing(copy.location()))?;
+        if let Err(error) = copy.take_registration(source.repository(), id) {
+            source.repository().confirm_present()?;
+            return Err(error.while_doing(copy.location()));
+        }
         let profile = source.repository().profile(id)?;
         if profile != Profile::default() && profile != copy.profile(id)? {
             copy.put_profile(id, &profile)?;

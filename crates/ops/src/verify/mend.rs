@@ -23,7 +23,7 @@ pub fn verify_and_mend(
     progress: &dyn Progress,
 ) -> anyhow::Result<Report> {
     let (ours, theirs) = (repository.cluster_ids()?, other.cluster_ids()?);
-    if !ours.iter().any(|id| theirs.contains(id)) {
+    if !theirs.is_empty() && !ours.iter().any(|id| theirs.contains(id)) {
         Err(refused!("{} has no cluster of {}", other.location(), repository.location())
             .with_hint("give its copy, or its original."))?;
     }

@@ -41,6 +41,9 @@ fn damage_is_reported_and_left_out_and_all_else_is_copied() {
 fn verify_mends_either_side_from_the_other() {
     let two = Two::new();
     let ids = [0, 1, 2, 3].map(|base| two.add(base));
+    let label = two.repo.path(format!("{}.00000028.backup", two.miniature.name(0)).as_str());
+    fs::copy(format!("{}/backup_label", two.miniature.base(0)), &label).unwrap();
+    two.repo.pgreel.run(["wal", "push", &label]).success();
     two.sync();
     let sides = [(&two.repo.pgreel, two.repo.path("repo")), (&two.copy, two.place.clone())];
     for ((pgreel, root), (_, other)) in sides.iter().zip(sides.iter().rev()) {

@@ -2,11 +2,12 @@
 
 use std::process::Stdio;
 
+use pgreel_repo::Repository;
 use pgreel_testkit::process::Background;
 use pgreel_testkit::{Cluster, Fault, FaultyProxy, Minio, Pgreel, Receiver, newest, wait_until};
 
 use super::{Two, objects, status};
-use crate::support::{Repo, mark, marks};
+use crate::support::{Repo, mark, marks, options};
 
 fn follow(pgreel: &Pgreel, place: &str) -> Background {
     Background(pgreel.command().args(["sync", place, "--follow"]).stdout(Stdio::null()).spawn().unwrap())
@@ -73,11 +74,10 @@ fn streamed_commits_and_a_failover_are_restored_from_the_copy_alone() {
             primary.archive_now();
         }
     }
+    let stored = Repository::open(&options(place.as_ref())).unwrap().clusters().unwrap().remove(0);
+    wait_until("the copy has dropped the tails of whole segments", || stored.tails().unwrap().len() == 1);
     drop((follower, receiver, primary));
     assert!(objects(&place, "wal").iter().any(|path| path.to_string_lossy().contains(".part-")));
-    let tails = objects(&place, "tail");
-    let segment = |path: &std::path::PathBuf| path.file_name().unwrap().to_string_lossy()[..24].to_owned();
-    assert!(!tails.is_empty() && tails.iter().all(|tail| segment(tail) == segment(&tails[0])), "{tails:?}");
 
     std::fs::remove_dir_all(repo.root()).unwrap();
     let repo = Repo { pgreel: copy, ..repo };

@@ -150,7 +150,8 @@ fn wal_waits_no_longer_than_a_week_for_a_copy() {
         status(&two.repo.pgreel)["last_recoverable_time"].as_str().unwrap().parse().unwrap();
     let note = std::fs::File::open(&objects(two.repo.root(), "copies")[0]).unwrap();
     for (days, copies) in [(6, 1), (8, 0)] {
-        note.set_modified((wal_time - jiff::SignedDuration::from_hours(days * 24)).into()).unwrap();
+        let seconds = wal_time.as_second() as u64 - days * 86_400;
+        note.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds)).unwrap();
         let report = two.repo.pgreel.json(["expire", "--keep", "1"]);
         assert_eq!(report["held_for_copies"].as_array().unwrap().len(), copies);
     }
