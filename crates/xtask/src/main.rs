@@ -21,7 +21,7 @@ Usage: cargo xtask TASK [ARGS]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
   soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
   deb                   Build the Debian package
-  faults [N] [--seed S] Push, back up and expire under store faults and kill -9 [default: 1000 schedules]
+  faults [N] [--seed S] Push, back up, expire and sync under store faults and kill -9 [default: 1000 schedules]
   simulate [N] [--seed S] Check status, planning, expire and verify on seeded histories [default: a million]
   corpus NAME...        Record workloads for the benchmarks ahead of time
   fuzz [SECONDS] [NAME] Fuzz every target, or the named ones, for that long each [default: 60]
