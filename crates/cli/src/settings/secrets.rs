@@ -22,13 +22,10 @@ impl Settings {
     pub fn share_default_key(&self, copy: &Repository) -> Result<()> {
         if let Some(Credential::DefaultKeyFile(_)) = self.credential()?
             && let Some((key, path)) = copy.master_key().zip(default_key_file(copy.location()))
-            && !path.exists()
+            && !copy.is_opened_by(&path)
             && let Err(error) = key.write(&path)
         {
-            tracing::warn!(
-                "cannot write {}, so commands on the copy need --key-file: {error}",
-                path.display()
-            );
+            tracing::warn!("commands on the copy need --key-file: {error}");
         }
         Ok(())
     }

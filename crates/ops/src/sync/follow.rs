@@ -4,6 +4,7 @@
 //! anything else has happened, and only then is everything compared. Backups are copied by a thread of their own, so
 //! that WAL does not wait for them.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::thread::{self, Scope, ScopedJoinHandle};
@@ -42,7 +43,7 @@ pub fn follow(source: &Repository, copy: &Repository, wanted: Option<SystemId>) 
         if !error.may_pass() {
             return Err(error);
         }
-        pause = if began.elapsed() > FULL_PASS { ROUND } else { (pause * 2).min(LONGEST_PAUSE) };
+        pause = if began.elapsed() > LONGEST_PAUSE * 2 { ROUND } else { (pause * 2).min(LONGEST_PAUSE) };
         tracing::warn!("trying again in {pause:.0?}: {error}");
         thread::sleep(pause);
     }
@@ -139,6 +140,7 @@ struct Follower<'scope> {
 impl<'scope> Follower<'scope> {
     /// Compares everything.
     fn begin(pair: Pair) -> Result<Follower<'scope>> {
+        pair.copy.repository().confirm_present()?;
         let (outline, folders) = (Outline::of(&pair.source)?, pair.source.segment_folders()?);
         let tally = Tally::new(&());
         let (history, position) = wal::sync(&pair, &tally)?;
@@ -196,6 +198,12 @@ impl<'scope> Follower<'scope> {
     fn catch_up(&mut self) -> Result<()> {
         let (pair, tally, mut is_stuck) = (&self.pair, Tally::new(&()), false);
         let streamed = pair.source.tails()?;
+        let streamed_at = streamed.iter().map(|tail| tail.modified).max();
+        // Another disk may have been mounted in the copy's place.
+        let confirmed = LazyCell::new(|| pair.copy.repository().confirm_present());
+        if streamed_at != self.position.tails.streamed_at {
+            confirmed.clone()?;
+        }
         for (&timeline, next) in &mut self.watched {
             let listed =
                 pair.source.segments_in(pair.source.folder_of(Segment { timeline, number: *next }))?;
@@ -205,6 +213,7 @@ impl<'scope> Follower<'scope> {
             let run = &new[..new.iter().zip(*next..).take_while(follows).count()];
             is_stuck |= run.len() < new.len();
             if let Some(last) = run.last() {
+                confirmed.clone()?;
                 let horizon: Horizon = notes::readable(&pair.copy, LAST)?.unwrap_or_default();
                 pair.append(&run[run.partition_point(|it| horizon.has_passed(it.segment))..], None, &tally)?;
                 *next = last.segment.number + 1;
@@ -221,9 +230,9 @@ impl<'scope> Follower<'scope> {
         is_stuck |= self.watched.is_empty() && self.position.disputed.is_empty() && !streamed.is_empty();
         self.stuck_rounds = if is_stuck { self.stuck_rounds + 1 } else { 0 };
 
-        let (report, streamed_at) = (tally.report(pair), streamed.iter().map(|tail| tail.modified).max());
+        let report = tally.report(pair);
         if report.stored_bytes == 0 {
-            self.position.tails.settle()?;
+            self.position.tails.settle();
         }
         if report.stored_bytes > 0 || !report.faults.is_empty() {
             self.recorded = None;

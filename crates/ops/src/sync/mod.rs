@@ -98,6 +98,7 @@ impl Pair {
         copy: &Repository,
         wanted: Option<SystemId>,
     ) -> Result<(Vec<Pair>, Vec<Fault>)> {
+        copy.confirm_present()?;
         if copy.take_keyring(source)? {
             tracing::info!("the original's new passphrase now opens the copy, and so does the earlier one");
         }
@@ -139,7 +140,7 @@ impl Pair {
     fn sync(&self, progress: &dyn Progress) -> Result<ClusterReport> {
         let (tally, time) = (Tally::new(progress), self.source.repository().now());
         let (history, mut position) = wal::sync(self, &tally)?;
-        position.tails.settle()?;
+        position.tails.settle();
         // The first backups may take hours. Meanwhile the original's `expire` must know which WAL the copy lacks.
         let name = CopyProgress::name(self.copy.repository().location());
         if notes::readable::<CopyProgress>(&self.source, &name)?.is_none() {
@@ -175,6 +176,7 @@ impl Pair {
         let copy = self.copy.repository();
         let progress = CopyProgress {
             repository: copy.location().to_string(),
+            repository_id: copy.id().to_owned(),
             time,
             next_segments: at.next.clone(),
             streamed_at: at.tails.streamed_at,
@@ -182,10 +184,22 @@ impl Pair {
             faults,
         };
         // The host that keeps the copy may have only the right to read the original.
-        if let Err(error) = self.source.put_note(&CopyProgress::name(copy.location()), &progress) {
+        if let Err(error) = replace_progress(&self.source, &CopyProgress::name(copy.location()), &progress) {
             tracing::debug!("the original will not show this copy: {error}");
         }
     }
+}
+
+/// A copy that was moved, or whose address is now written another way, would otherwise seem to lag for ever.
+fn replace_progress(source: &Cluster, name: &str, progress: &CopyProgress) -> Result<()> {
+    source.put_note(name, progress)?;
+    for other in source.list_notes::<CopyProgress>()?.iter().filter(|other| other.name != name) {
+        let known: Option<CopyProgress> = notes::readable(source, &other.name)?;
+        if known.is_some_and(|known| known.repository_id == progress.repository_id) {
+            source.delete_note::<CopyProgress>(&other.name)?;
+        }
+    }
+    Ok(())
 }
 
 fn ids_of(ClusterHistory { inventory, .. }: &ClusterHistory) -> BTreeSet<BackupId> {

@@ -92,7 +92,10 @@ impl Tails {
         Ok(())
     }
 
-    pub(super) fn settle(&mut self) -> Result<()> {
-        self.writer.settle()
+    /// The tail may have given way to its whole segment since.
+    pub(super) fn settle(&mut self) {
+        if let Err(error) = self.writer.settle() {
+            tracing::debug!("a tail is not settled: {error}");
+        }
     }
 }

@@ -17,6 +17,7 @@ use crate::backup::BackupId;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyProgress {
     pub repository: String,
+    pub repository_id: String,
     /// When `sync` looked at the original.
     pub time: Timestamp,
     /// By timeline, the number after the last segment that it has dealt with.

@@ -96,6 +96,9 @@ fn a_bucket_is_restored_as_of_a_moment_before_its_objects_were_lost() {
     let as_of = binary().env("PGREEL_CONFIG", bucket.settings_file(&format!("as_of = {before}")));
     as_of.run(["verify"]).success();
     as_of.run(["expire", "--keep", "1"]).code(1).stderr_has("nothing can be changed");
+    as_of.run(["sync", &bucket.path("rescued")]).success();
+    let rescued = binary().repo(bucket.path("rescued")).json(["verify"]);
+    assert_eq!(rescued["clusters"][0]["backups"], 1);
     as_of.run(["restore", "--replay", "postgres", &bucket.path("restored")]).success();
     let mut copy = Cluster::builder(&postgres).open(bucket.path("restored"));
     copy.recover();

@@ -84,3 +84,21 @@ fn streamed_commits_and_a_failover_are_restored_from_the_copy_alone() {
     repo.pgreel.run(["verify"]).success();
     assert_eq!(marks(&repo.recover(&postgres, &["--backup", "latest"])), "1,2,3");
 }
+
+#[test]
+fn following_writes_nothing_into_a_repository_that_took_the_copys_place() {
+    let (two, other) = (Two::new(), Repo::new());
+    let (pgreel, miniature) = (&two.repo.pgreel, &two.miniature);
+    other.pgreel.run(miniature.push(0..1)).success();
+    pgreel.run(miniature.push(0..2)).success();
+    two.sync();
+    let synced = status(pgreel)["copies"][0]["last_sync_time"].take();
+    let mut follower = follow(pgreel, &two.place);
+    wait_until("it follows", || status(pgreel)["copies"][0]["last_sync_time"] != synced);
+
+    std::fs::rename(&two.place, two.repo.path("unmounted")).unwrap();
+    std::fs::rename(other.root(), &two.place).unwrap();
+    pgreel.run(miniature.push(2..3)).success();
+    wait_until("it gives up", || follower.0.try_wait().unwrap().is_some());
+    assert_eq!(objects(&two.place, "wal").len(), 1);
+}

@@ -70,7 +70,9 @@ fn only_an_empty_place_or_a_copy_is_taken_and_a_vanished_one_is_not_made_anew() 
     refused(&two.repo.path("link/copy"), "lies in the repository itself");
     refused(&two.repo.path(""), "is not empty");
 
+    pgreel.run(["sync", &two.repo.path("repo/../copy")]).success();
     two.sync();
+    assert_eq!(status(pgreel)["copies"].as_array().unwrap().len(), 1);
     fs::rename(&two.place, two.repo.path("unmounted")).unwrap();
     refused(&two.place, "is its disk mounted?");
     pgreel.run(["sync", &two.place, "--forget"]).success();

@@ -1,6 +1,6 @@
-//! Copies in buckets that fail, or lack something.
+//! Copies in remote stores, which may fail, or lack something.
 
-use pgreel_testkit::{Fault, FaultyProxy, Minio};
+use pgreel_testkit::{Fault, FaultyProxy, Minio, Sshd};
 
 use super::{Two, backups, status};
 
@@ -62,4 +62,20 @@ fn keys_that_only_read_the_original_and_cannot_delete_in_the_copy_are_enough() {
         two.miniature.assert_restores(&limited.repo(&place), &ids[1], bases[1]);
     }
     assert_eq!(status(&limited.repo(&place))["last_sync"]["repository"], minio.url("first"));
+}
+
+#[test]
+fn a_copy_behind_sftp_fills_a_new_first_repository() {
+    let (two, sshd) = (Two::new(), Sshd::start());
+    let (pgreel, place) = (two.repo.pgreel.env("PGREEL_CONFIG", sshd.settings_file()), sshd.url("/~/copy"));
+    let id = two.add(0);
+    pgreel.run(["sync", &place]).success();
+    std::fs::remove_dir_all(two.repo.root()).unwrap();
+    pgreel.repo(&place).run(["sync", &two.repo.path("repo")]).success();
+    two.miniature.assert_restores(&pgreel, &id, 0);
+
+    let next = two.add(1);
+    pgreel.run(["sync", &place]).code(1).stderr_has("--as-copy");
+    pgreel.run(["sync", &place, "--as-copy"]).success();
+    two.miniature.assert_restores(&pgreel.repo(&place), &next, 1);
 }
