@@ -25,7 +25,10 @@ impl Settings {
             && !copy.is_opened_by(&path)
             && let Err(error) = key.write(&path)
         {
-            tracing::warn!("commands on the copy need --key-file: {error}");
+            tracing::warn!(
+                "cannot write {}, so commands on the copy need --key-file: {error}",
+                path.display()
+            );
         }
         Ok(())
     }
