@@ -29,6 +29,19 @@ impl Two {
         Two { copy: repo.pgreel.repo(&place), miniature: Miniature::get(), repo, place }
     }
 
+    /// With all four bases stored, in such a way that `expire --keep 1` rewrites a pack. Which pages share a pack
+    /// depends on how the backups' threads ran.
+    fn with_sparse_pack() -> (Two, [String; 4]) {
+        let mut stored = std::iter::repeat_with(Two::new).take(20).map(|two| {
+            let ids = [0, 1, 2, 3].map(|base| two.add(base));
+            (two, ids)
+        });
+        let is_sparse = |(two, _): &(Two, _)| {
+            two.repo.pgreel.json(["expire", "--keep", "1", "--dry-run"])["rewritten_packs"].as_u64() > Some(0)
+        };
+        stored.find(is_sparse).expect("no pack is ever sparse")
+    }
+
     /// Archives all WAL up to the end of this base, stores the base, and returns its id.
     fn add(&self, base: usize) -> String {
         let needs = &self.miniature.needs;

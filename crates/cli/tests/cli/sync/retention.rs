@@ -1,7 +1,7 @@
 //! Each side expires for itself.
 
 use pgreel_repo::Repository;
-use pgreel_repo::backup::{BackupId, Manifest, Node};
+use pgreel_repo::backup::{BackupId, Manifest};
 use pgreel_testkit::tree_size;
 
 use super::{Two, backups, objects, status};
@@ -26,8 +26,7 @@ fn the_copy_keeps_what_the_original_expires_and_status_shows_the_lag() {
     pgreel.run(["status", "--prometheus"]).stdout_has("pgreel_copy_lag_seconds{").stdout_has(",copy=\"/");
     two.sync();
 
-    // The original's newer generations lack pages of the backups that only the copy keeps.
-    assert!(pgreel.json(["expire", "--keep", "1"])["rewritten_packs"].as_u64() > Some(0));
+    pgreel.run(["expire", "--keep", "1"]).success();
     assert_eq!(two.sync()["stored_bytes"], 0);
     std::fs::remove_dir_all(two.repo.root()).unwrap();
     pgreel.run(["sync", &two.place]).code(1).stderr_has("there is no repository");
@@ -76,29 +75,41 @@ fn a_first_copy_of_an_expired_archive_has_no_gaps() {
 }
 
 #[test]
-fn a_pack_that_each_side_cut_down_differently_is_joined() {
-    let two = Two::new();
-    let ids = [0, 1, 2, 3].map(|base| two.add(base));
+fn a_newer_generation_of_a_pack_does_not_displace_the_copys() {
+    let (two, ids) = Two::with_sparse_pack();
     two.sync();
-    assert!(two.copy.json(["expire", "--keep", "1"])["rewritten_packs"].as_u64() > Some(0));
+    two.repo.pgreel.run(["expire", "--keep", "1"]).success();
+    // This one shares the rewritten packs, which lack pages of the backups that only the copy keeps.
+    let next = two.repo.pgreel.json(["backup", "--adopt", &two.miniature.base(3)])["id"].take();
+    assert_eq!(two.sync()["backups"][0], next);
+    two.miniature.assert_restores(&two.copy, next.as_str().unwrap(), 3);
+    (0..4).for_each(|base| two.miniature.assert_restores(&two.copy, &ids[base], base));
+}
 
-    // As a merge from the oldest backup would, this one uses pages and WAL that the copy has dropped.
+#[test]
+fn a_pack_that_the_copy_cut_down_regains_the_pages_that_a_new_backup_needs() {
+    let (two, ids) = Two::with_sparse_pack();
+    two.sync();
+    two.copy.run(["expire", "--keep", "1"]).success();
+
+    // As merges from the older backups would, these use pages and WAL that the copy has dropped.
     let cluster = two.repo.stored_cluster();
-    let Manifest { mut info, entries } = cluster.manifest(&ids[0].parse().unwrap()).unwrap();
-    let late = BackupId::new(info.time);
-    info.id = late.clone();
-    assert!(entries.iter().any(|entry| matches!(entry.node, Node::File { .. })));
-    cluster.publish(&Manifest { info, entries }).unwrap();
-    two.repo.pgreel.run(["expire", "--backup", &ids[0], "--backup", &ids[1]]).success();
+    let late = [0, 1, 2].map(|base| {
+        let Manifest { mut info, entries } = cluster.manifest(&ids[base].parse().unwrap()).unwrap();
+        let id = BackupId::new(info.time);
+        info.id = id.clone();
+        cluster.publish(&Manifest { info, entries }).unwrap();
+        id
+    });
 
-    assert_eq!(two.sync()["backups"], serde_json::json!([late]));
+    assert_eq!(two.sync()["backups"], serde_json::json!(late));
     let copy = Repository::open(&options(two.place.as_ref())).unwrap().clusters().unwrap().remove(0);
     assert!(copy.list_packs().unwrap().iter().any(|pack| pack.generation == 2));
-    two.copy.run(["pin", late.as_str()]).success();
+    late.iter().for_each(|id| _ = two.copy.run(["pin", id.as_str()]).success());
     let packs = objects(&two.place, "packs").len();
     two.copy.run(["expire", "--keep", "1"]).success();
     assert!(objects(&two.place, "packs").len() < packs);
-    two.miniature.assert_restores(&two.copy, late.as_str(), 0);
+    (0..3).for_each(|base| two.miniature.assert_restores(&two.copy, late[base].as_str(), base));
     two.miniature.assert_restores(&two.copy, &ids[3], 3);
     two.copy.run(["verify"]).success();
 }

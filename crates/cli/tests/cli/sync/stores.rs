@@ -33,11 +33,11 @@ fn segments_that_overtook_another_leave_no_gap_when_sync_dies() {
 
 #[test]
 fn a_store_without_put_if_absent_is_filled_expired_and_restored_from() {
-    let (two, minio) = (Two::new(), Minio::start());
+    let ((two, ids), minio) = (Two::with_sparse_pack(), Minio::start());
     let (proxy, place) = (FaultyProxy::start(&minio), minio.url("copy"));
     proxy.inject(|request| request.header("If-None-Match").map(|_| Fault::Status(501)));
     let pgreel = two.repo.pgreel.envs(proxy.env());
-    let (copy, ids) = (pgreel.repo(&place), [0, 1, 2, 3].map(|base| two.add(base)));
+    let copy = pgreel.repo(&place);
     pgreel.run(["sync", &place]).success();
     assert!(copy.json(["expire", "--keep", "1"])["rewritten_packs"].as_u64() > Some(0));
     assert_eq!(pgreel.json(["sync", &place])["clusters"][0]["stored_bytes"], 0);
