@@ -5,7 +5,8 @@ use pgreel_store::{Clock, Store};
 
 use crate::cluster::{SystemId, registration_key};
 use crate::keys::{Credential, MasterKey};
-use crate::marker::{Marker, read_keyring, read_marker};
+use crate::marker::{Marker, read_marker};
+use crate::passphrase::unlock_by_passphrase;
 use crate::repository::{Options, Repository, both};
 
 impl Repository {
@@ -18,8 +19,26 @@ impl Repository {
         Repository::open_as(options, cluster, false)
     }
 
-    /// Opens a repository to copy objects into. If its store lacks put-if-absent, the caller sees to it that no other
-    /// process does so at the same time, and only this lets it create objects.
+    /// Opens another repository that has this one's key, as [`open_copy`](Self::open_copy) does.
+    pub fn open_peer(&self, options: &Options) -> Result<Repository> {
+        let (ours, theirs) = (self.location(), &options.location);
+        let store = pgreel_store::connect(theirs, &options.store)?;
+        let marker = read_marker(&*store, theirs)?;
+        if marker.id == self.id() {
+            return Err(refused!("{theirs} and {ours} are one repository").with_hint(
+                "give another place. A copy that was made file by file counts as the same repository.",
+            ));
+        }
+        if marker.key_fingerprint != self.master_key().map(MasterKey::fingerprint) {
+            return Err(refused!("{theirs} does not have the key of {ours}, so it is no copy of it")
+                .with_hint("`pgreel sync` makes a copy in an empty place. It needs no `pgreel init`."));
+        }
+        let (store, master) = (marker.guard(store, true), self.master_key().cloned());
+        Ok(Repository::assemble(options, store, marker, master, Clock::System))
+    }
+
+    /// Opens a repository that may be a copy in a store without put-if-absent. Only this lets the caller create objects
+    /// there, and it must keep other writers off by its lease.
     pub fn open_copy(options: &Options) -> Result<Repository> {
         Repository::open_as(options, None, true)
     }
@@ -58,7 +77,7 @@ fn unlock(store: &dyn Store, marker: &Marker, options: &Options) -> Result<Optio
         (Some(_), Some(Credential::KeyFile(path) | Credential::DefaultKeyFile(path))) => {
             Some(MasterKey::read(path)?)
         }
-        (Some(_), Some(Credential::Passphrase(passphrase))) => Some(read_keyring(store)?.unlock(passphrase)?),
+        (Some(_), Some(Credential::Passphrase(passphrase))) => Some(unlock_by_passphrase(store, passphrase)?),
     };
     if master.as_ref().map(MasterKey::fingerprint) != marker.key_fingerprint {
         return Err(refused!("wrong key for {location}: it belongs to another repository")

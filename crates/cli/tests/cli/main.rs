@@ -38,6 +38,7 @@ mod starting;
 mod status;
 mod storage;
 mod support;
+mod sync;
 mod tail;
 mod targets;
 mod timelines;
