@@ -25,7 +25,8 @@ const ROUTINE: [&str; 5] = [
 
 impl Cluster {
     fn databases(&self) -> Vec<String> {
-        self.sql("select datname from pg_database where datallowconn order by 1")
+        // A drop that has begun sets that limit.
+        self.sql("select datname from pg_database where datallowconn and datconnlimit <> -2 order by 1")
             .lines()
             .map(Into::into)
             .collect()
