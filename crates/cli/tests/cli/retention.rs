@@ -140,6 +140,25 @@ fn a_pinned_backup_keeps_its_own_wal_and_a_window_keeps_all_from_its_base() {
 }
 
 #[test]
+fn with_only_a_pinned_backup_left_the_present_is_out_of_reach() {
+    let repo = Repo::new();
+    let server = repo.archiving(&newest()).start();
+    let pinned = repo.backup(&server, &[]);
+    repo.pgreel.run(["pin", &pinned]).success();
+    mark(&server, 1);
+    server.archive_now();
+    let last = repo.backup(&server, &[]);
+    mark(&server, 2);
+    server.archive_now();
+    expire(&repo, &["--keep", "1"]);
+    assert_healthy(&repo);
+
+    fs::remove_file(repo.object(&last)).unwrap();
+    assert_eq!(repo.pgreel.json(["status"])["clusters"][0]["healthy"], false);
+    repo.pgreel.run(["verify"]).code(1);
+}
+
+#[test]
 fn the_timeline_in_use_keeps_a_backup_when_the_newest_is_on_an_abandoned_branch() {
     let (repo, postgres) = (Repo::new(), newest());
     let mut original = repo.archiving(&postgres).start();
