@@ -16,6 +16,7 @@ pub mod fetch;
 pub mod inspect;
 pub mod intake;
 pub mod merge;
+pub mod past;
 pub mod receive;
 pub mod restore;
 pub mod setup;

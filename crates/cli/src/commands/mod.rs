@@ -12,6 +12,7 @@ mod keys;
 mod merge;
 mod module;
 mod pack;
+mod past_flags;
 mod push;
 mod receive;
 mod restore;

@@ -1,0 +1,88 @@
+//! The flags that the commands which read the past have in common.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ArgGroup;
+use pgreel_history::{Goal, Target};
+use pgreel_ops::past::Request;
+use pgreel_repo::Cluster;
+use pgreel_repo::backup::BackupId;
+use pgreel_wal::{Lsn, Timeline, Xid};
+
+use crate::input;
+use crate::settings::Settings;
+
+/// The point of the past.
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("target")))]
+pub struct TargetFlags {
+    /// As at this time, as in "2026-03-14 09:30+01" or "10 minutes ago" [default target: all that is archived]
+    #[arg(long, group = "target", value_parser = input::time)]
+    time: Option<jiff::Timestamp>,
+    /// As after the first record at or after this position
+    #[arg(long, group = "target")]
+    lsn: Option<Lsn>,
+    /// As at the end of this transaction
+    #[arg(long, group = "target")]
+    xid: Option<u64>,
+    /// As at this restore point
+    #[arg(long, group = "target")]
+    name: Option<String>,
+    /// Stop just before the target instead of just after it
+    #[arg(long, requires = "target")]
+    exclusive: bool,
+    /// Follow this timeline [default: the latest]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    timeline: Option<u32>,
+    /// Start from this backup [default: the newest before the target]
+    #[arg(long, value_name = "ID")]
+    backup: Option<BackupId>,
+}
+
+impl TargetFlags {
+    pub fn goal(self) -> Goal {
+        let targets = [
+            self.time.map(Target::Time),
+            self.lsn.map(Target::Lsn),
+            // `pg_current_xact_id()` has an epoch in its high half, which the WAL leaves out.
+            self.xid.map(|xid| Target::Xid(Xid(xid as u32))),
+            self.name.map(Target::Name),
+        ];
+        Goal {
+            target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
+            exclusive: self.exclusive,
+            timeline: self.timeline.map(Timeline),
+            backup: self.backup,
+            ..Goal::default()
+        }
+    }
+}
+
+/// What the server on the past may use of this host.
+#[derive(clap::Args)]
+pub struct HostFlags {
+    /// Where to make the scratch directory
+    #[arg(long, value_name = "DIR", default_value = "/var/tmp", env = "TMPDIR")]
+    scratch: PathBuf,
+    /// The directory of PostgreSQL's programs [default: PATH, then the usual places]
+    #[arg(long, value_name = "DIR", env = "PGREEL_BINDIR")]
+    bindir: Option<PathBuf>,
+    /// The most disk for pages and WAL that were read before
+    #[arg(long, default_value = "4GB", value_name = "SIZE", value_parser = input::size)]
+    cache: u64,
+    #[command(flatten)]
+    memory: super::Memory,
+}
+
+impl HostFlags {
+    pub fn request(self, settings: &Settings, cluster: &Cluster) -> Result<Request> {
+        Ok(Request {
+            bindir: self.bindir,
+            scratch: self.scratch,
+            memory: self.memory.memory,
+            cache: self.cache,
+            program: settings.program(cluster.repository())?,
+        })
+    }
+}
