@@ -39,6 +39,7 @@ pub enum Role {
     Tail,
     /// A later frame of the whole segment or of a `.partial` file.
     Part,
+    Index,
     Superseded,
     DamageNote,
 }
@@ -102,6 +103,7 @@ impl Cluster {
             "wal" if name.len() == 24 => Role::Whole,
             "partial" | "labels" => Role::Side,
             "tail" => Role::Tail,
+            "index" => Role::Index,
             "superseded" => Role::Superseded,
             "damage" | "minimal-wal" => Role::DamageNote,
             _ => return None,

@@ -1,7 +1,10 @@
 //! The files and pages of a backup. Whatever reads them goes through a [`Snapshot`], which checks each page against
 //! its hash. An [`Audit`] finds what damage costs which backups, and [`read_back`] keeps new ones from inheriting it.
+//! [`AsOf`] gives the pages as of any later position in the WAL.
 
+mod as_of;
 mod audit;
+mod cached_files;
 pub mod catalog;
 mod read_back;
 mod reader;
@@ -16,7 +19,9 @@ use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{BackupId, Manifest, Node};
 
+pub use as_of::{AsOf, ForkNumber, Room};
 pub use audit::{Audit, Findings};
+pub use cached_files::{CachedFiles, EntryNumber};
 pub use read_back::{ReadBack, note_all_checked, note_damage, read_back, read_back_draft};
 pub use reader::{PageBytes, PageReader};
 pub use start_files::check_start_files;

@@ -116,6 +116,8 @@ differences! {
     has_user_namespaces: bool = [true, true, false, false, false];
     /// The setting `summarize_wal` exists.
     can_summarize_wal: bool = [false, false, true, true, true];
+    /// The setting `io_method` exists.
+    has_io_method: bool = [false, false, false, true, true];
     /// The setting `transaction_timeout` exists.
     has_transaction_timeout: bool = [false, false, true, true, true];
     /// The setting `event_triggers` exists.

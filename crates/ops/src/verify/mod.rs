@@ -3,6 +3,7 @@
 //! What it finds is left as notes, so that `status` shows it, `expire` does not count on it, and no new backup shares it.
 
 mod backups;
+mod index;
 mod wal;
 
 use std::collections::{BTreeMap, BTreeSet};

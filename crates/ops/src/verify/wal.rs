@@ -1,4 +1,4 @@
-//! Every archived file against its hash, every segment against its summary, and every edge between two.
+//! Every archived file against its hash, every segment against its summary and index, and every edge between two.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
@@ -6,11 +6,12 @@ use std::sync::Mutex;
 use anyhow::Result;
 use pgreel_base::{Error, lock, parallel};
 use pgreel_repo::notes::MinimalWal;
-use pgreel_repo::wal::{Damage, StoredFile};
+use pgreel_repo::wal::{Damage, StoredFile, Summarizer};
 use pgreel_repo::{ObjectEntry, ObjectKind, Role};
 use pgreel_wal::{Lsn, Segment};
 
 use super::Check;
+use super::index::Indexes;
 use pgreel_history::{ClusterHistory, Walker};
 
 /// Finds the segments that recovery cannot pass, and brings the history and the notes up to date.
@@ -29,7 +30,11 @@ pub(super) fn check(check: &Check, history: &mut ClusterHistory, objects: &[Obje
     })?;
     let parts_read = std::mem::take(&mut *lock(&parts_read));
     let is_orphan = |object: &&ObjectEntry| {
-        matches!(object.kind, ObjectKind::Wal(_, Role::Part)) && !parts_read.contains(object.key())
+        match object.kind {
+            ObjectKind::Wal(_, Role::Part) => !parts_read.contains(object.key()),
+            ObjectKind::Wal(segment, Role::Index) => !history.inventory.has(segment),
+            _ => false,
+        }
     };
     check.read_back(objects.iter().filter(is_orphan))?;
 
@@ -69,14 +74,21 @@ fn segments(
     opened: &(dyn Fn(&StoredFile) + Sync),
 ) -> Result<(BTreeMap<Segment, Damage>, BTreeMap<Segment, Lsn>)> {
     let (cluster, size) = (check.cluster, check.cluster.segment_size());
+    let indexes = Indexes::new(check);
     let summarize = |segment| {
         let file = cluster.open_segment(segment)?;
         opened(&file);
-        let summary = file.summarize(segment)?;
+        let mut summarizer = Summarizer::new(cluster.identity(), size.start_of(segment.number));
+        file.for_each_frame(|frame| {
+            summarizer.feed(frame);
+            Ok::<(), Error>(())
+        })?;
+        let (summary, index) = summarizer.finish_with_index();
         if cluster.summary(segment)?.as_ref() != Some(&summary) {
             let key = cluster.name_of(segment).to_string();
             return Err(Error::damaged(key, "its summary does not fit its content"));
         }
+        indexes.check(segment, &file, index)?;
         Ok(summary)
     };
     let read = |archived: &pgreel_repo::wal::ArchivedSegment| {

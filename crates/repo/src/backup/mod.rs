@@ -13,7 +13,7 @@ mod repack;
 pub use manifest::{BackupId, BackupInfo, BackupKind, CorruptBlock, Entry, Manifest, Node};
 pub use map::{Address, FileMap, MapId, Page, PageHash};
 pub use pack::{PackId, PackWriter};
-pub use pack_reader::{ListedPack, Packs};
+pub use pack_reader::{ListedPack, OpenPack, Packs};
 pub use repack::Slots;
 
 /// The size of every page but a file's last. It is one page, so that a changed page never drags its neighbours into

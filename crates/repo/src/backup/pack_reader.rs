@@ -51,9 +51,21 @@ impl Cluster {
 }
 
 /// A pack's head and its index, checked against each other.
-pub(super) struct OpenPack {
-    pub head: Head,
-    pub index: Index,
+pub struct OpenPack {
+    pub(super) head: Head,
+    pub(super) index: Index,
+}
+
+impl OpenPack {
+    /// The frame that holds a slot, and where in that frame's content.
+    pub fn locate(&self, slot: u32) -> Result<(usize, std::ops::Range<usize>)> {
+        let place = |(frame, runs): (usize, &Vec<Run>)| Some((frame, locate(runs, &[slot]).pop()?.1));
+        self.index.iter().enumerate().find_map(place).ok_or_else(|| lacks_a_page(&self.head))
+    }
+}
+
+fn lacks_a_page(head: &Head) -> Error {
+    Error::damaged(&head.key, "it lacks a page that a backup needs")
 }
 
 impl Packs {
@@ -72,7 +84,7 @@ impl Packs {
         self.newest.get(&id)
     }
 
-    pub(super) fn open(&self, id: PackId) -> Result<OpenPack> {
+    pub fn open(&self, id: PackId) -> Result<OpenPack> {
         let key = self.cluster.pack_key(id, self.get(id).map_or(0, |pack| pack.generation));
         let head = self.cluster.shared().head(&key)?.ok_or_else(|| Error::missing(&key))?;
         let index: Index = from_binary(&key, &head.meta)?;
@@ -108,7 +120,7 @@ impl Packs {
         let each_once =
             wanted.iter().flatten().all(|(position, _)| !std::mem::replace(&mut found[*position], true));
         if !each_once || found.contains(&false) {
-            return Err(Error::damaged(&head.key, "it lacks a page that a backup needs").into());
+            return Err(lacks_a_page(&head).into());
         }
         let needed = |places: &Vec<_>| !places.is_empty();
         let (Some(first), Some(last)) = (wanted.iter().position(needed), wanted.iter().rposition(needed))
@@ -130,6 +142,14 @@ impl Packs {
             visit(&content, places)?;
         }
         Ok(())
+    }
+
+    /// The content of a frame that [`OpenPack::locate`] has named.
+    pub fn frame(&self, OpenPack { head, .. }: &OpenPack, frame: usize) -> Result<Vec<u8>> {
+        let (shared, span, mut content) = (self.cluster.shared(), head.span(frame..frame + 1), Vec::new());
+        let bytes = shared.store.get(&head.key, Some(span.clone()))?.ok_or_else(|| Error::missing(&head.key))?;
+        head.decode(&shared.secrets, &mut shared.jobs.take().framer, frame, (span.start, &bytes), &mut content)?;
+        Ok(content)
     }
 
     /// The error for a pack that is sound in itself, but holds something else than a map says.

@@ -43,6 +43,11 @@ impl Repository {
         both(self.location(), first, second)
     }
 
+    /// Makes two writes at the same time, so that they wait for the disk or the network together.
+    pub(crate) fn both_writes<A, B: Send>(&self, first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
+        if matches!(self.location(), Location::Memory) { (first(), second()) } else { at_once(first, second) }
+    }
+
     /// A store in memory gets one thread, so that a simulation takes the same course each time.
     fn threads(&self, in_directory: usize, when_remote: usize) -> usize {
         match self.location() {
@@ -62,9 +67,10 @@ pub(crate) fn both<A, B: Send>(
     first: impl FnOnce() -> A,
     second: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    if !is_remote(location) {
-        return (first(), second());
-    }
+    if is_remote(location) { at_once(first, second) } else { (first(), second()) }
+}
+
+fn at_once<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
     std::thread::scope(|scope| {
         let second = scope.spawn(second);
         (first(), second.join().expect("a request panicked"))

@@ -4,6 +4,7 @@
 //! named by their hash. So the file appears in one atomic step, and no object is ever larger than a frame.
 
 mod continuation;
+pub mod index;
 mod listing;
 mod read;
 mod reader;

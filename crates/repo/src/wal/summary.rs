@@ -11,6 +11,7 @@ use pgreel_wal::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::index::{Indexer, SegmentIndex};
 use crate::{Identity, Note};
 
 pub(super) const VERSION: u32 = 1;
@@ -305,7 +306,7 @@ impl WalEventKind {
     }
 }
 
-/// Makes the summary of one segment, checking the CRC of every whole record on the way.
+/// Makes the summary and the index of one segment, checking the CRC of every whole record on the way.
 pub struct Summarizer {
     identity: Identity,
     start: Lsn,
@@ -313,6 +314,8 @@ pub struct Summarizer {
     summary: Summary,
     /// Rows deleted and updated, by transaction.
     changes: Box<[u8; COUNTERS]>,
+    /// It gives up at a record that it cannot read.
+    indexer: Option<Indexer>,
 }
 
 impl Summarizer {
@@ -324,6 +327,7 @@ impl Summarizer {
             reader: Reader::new(),
             summary: Summary::default(),
             changes: Box::new([0; COUNTERS]),
+            indexer: Some(Indexer::new(identity.major)),
         }
     }
 
@@ -349,6 +353,7 @@ impl Summarizer {
                 Ok(None) => return Ok(()),
                 Ok(Some(record)) => {
                     self.summary.first.get_or_insert((record.lsn(), record.prev()));
+                    self.indexer.take_if(|indexer| indexer.add(&record).is_err());
                     if heap::changes_row(&record).is_some() {
                         let count = &mut self.changes[record.xid().0 as usize % COUNTERS];
                         *count = count.saturating_add(1);
@@ -373,6 +378,13 @@ impl Summarizer {
             && self.reader.unfinished().is_none()
             && self.reader.continuation().is_some_and(|lead| lead.len < KEPT_OF_PAGE_RECORD);
         if after_switch { Ok(()) } else { Err(error.into()) }
+    }
+
+    /// A damaged segment has no index.
+    pub fn finish_with_index(mut self) -> (Summary, Option<SegmentIndex>) {
+        let indexer = self.indexer.take().filter(|_| self.summary.damage.is_none());
+        let index = indexer.map(|indexer| indexer.finish(&self.reader));
+        (self.finish(), index)
     }
 
     pub fn finish(mut self) -> Summary {

@@ -6,6 +6,7 @@ use pgreel_base::{Error, ErrorKind, Result, refused};
 use pgreel_codec::Codec;
 use pgreel_wal::{FileName, Timeline};
 
+use super::index::{self, PreparedIndex};
 use super::{Meta, Summarizer, Summary, summary};
 use crate::Cluster;
 use crate::frame::{self, Content, Frame};
@@ -19,6 +20,7 @@ pub struct PreparedFile {
     first: Frame,
     parts: Vec<Content>,
     part_bytes: u64,
+    index: Option<PreparedIndex>,
     /// Present for a whole segment.
     pub summary: Option<Summary>,
 }
@@ -83,14 +85,12 @@ impl Cluster {
             }
             parts.push(content);
         }
-        Ok(PreparedFile {
-            cluster: self.clone(),
-            name,
-            first,
-            parts,
-            part_bytes,
-            summary: summarizer.map(Summarizer::finish),
-        })
+        let (summary, index) = summarizer.map(Summarizer::finish_with_index).unzip();
+        let mut file = PreparedFile { cluster: self.clone(), name, first, parts, part_bytes, index: None, summary };
+        if let (FileName::Segment(name), Some(index)) = (name, index.flatten()) {
+            file.index = self.prepare_index(self.segment(name)?, &file.contents(), &index);
+        }
+        Ok(file)
     }
 }
 
@@ -119,6 +119,15 @@ impl PreparedFile {
 
     /// Makes the file part of the archive, unless its name is taken.
     pub fn commit(&self) -> Result<Stored> {
+        let Some(index) = &self.index else { return self.commit_file() };
+        let (stored, indexed) = self.cluster.repository().both_writes(|| self.commit_file(), || index.create(&self.cluster));
+        if let (Ok(_), Err(error)) = (&stored, indexed) {
+            index::warn_of(&error);
+        }
+        stored
+    }
+
+    fn commit_file(&self) -> Result<Stored> {
         let key = self.key();
         if let Some(len) =
             self.cluster.shared().create(&key, &self.meta(), std::slice::from_ref(&self.first))?
@@ -144,6 +153,10 @@ impl PreparedFile {
             let hash = hex::encode(&blake3::hash(&old).as_bytes()[..8]);
             shared.store.create(&self.cluster.key(format_args!("superseded/{}-{hash}", self.name)), old)?;
         }
-        Ok(shared.replace(&key, &self.meta(), std::slice::from_ref(&self.first))? + self.part_bytes)
+        let len = shared.replace(&key, &self.meta(), std::slice::from_ref(&self.first))?;
+        if let Some(Err(error)) = self.index.as_ref().map(|index| index.replace(&self.cluster)) {
+            index::warn_of(&error);
+        }
+        Ok(len + self.part_bytes)
     }
 }

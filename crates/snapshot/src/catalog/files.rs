@@ -61,11 +61,15 @@ pub(super) fn relation_map<'a>(record: &Record<'a>) -> Option<(u32, &'a [u8])> {
     Some((database.get(), map))
 }
 
-/// Where a relation map puts the catalogs. It is a magic number and a count, then pairs of an OID and a file number.
+/// Where a relation map puts the catalogs that are followed.
 pub(super) fn mapped(map: &[u8]) -> Vec<(Catalog, u32)> {
-    let Ok(([_, count], rest)) = <[U32; 2]>::ref_from_prefix(map) else { return Vec::new() };
-    let Ok((pairs, _)) = <[[U32; 2]]>::ref_from_prefix_with_elems(rest, count.get() as usize) else {
-        return Vec::new();
-    };
-    pairs.iter().filter_map(|[oid, file]| Some((Catalog::from_oid(oid.get())?, file.get()))).collect()
+    pairs(map).filter_map(|(oid, file)| Some((Catalog::from_oid(oid)?, file))).collect()
+}
+
+/// A relation map is a magic number and a count, then pairs of an OID and a file number.
+pub(super) fn pairs(map: &[u8]) -> impl Iterator<Item = (u32, u32)> {
+    let pairs = <[U32; 2]>::ref_from_prefix(map).ok().and_then(|([_, count], rest)| {
+        <[[U32; 2]]>::ref_from_prefix_with_elems(rest, count.get() as usize).ok()
+    });
+    pairs.into_iter().flat_map(|(pairs, _)| pairs).map(|[oid, file]| (oid.get(), file.get()))
 }

@@ -42,29 +42,49 @@ const XMIN_COMMITTED: u16 = 0x0100;
 const XMIN_ABORTED: u16 = 0x0200;
 const XMAX_COMMITTED: u16 = 0x0400;
 const XMAX_ABORTED: u16 = 0x0800;
+const XMAX_IS_MULTI: u16 = 0x1000;
 
-/// Each tuple of a heap page, with its item number and the transaction that wrote it.
-pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+fn stored_tuples(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Row)> {
     let pointers = page.get(HEADER_SIZE..page::header(page).lower.get().into()).unwrap_or_default();
     (1..).zip(pointers.as_chunks().0).filter_map(|(item, &pointer)| {
         let pointer = u32::from_le_bytes(pointer) as usize;
         let (offset, is_normal, len) = (pointer & 0x7FFF, pointer >> 15 & 3 == 1, pointer >> 17);
         let tuple = page.get(offset..offset + len).filter(|_| is_normal)?;
         let (header, _) = TupleHeader::ref_from_prefix(tuple).ok()?;
-        let flags = header.logged.flags.get();
-        let state = match flags {
-            _ if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
-            _ if header.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
-            _ if flags & XMAX_COMMITTED != 0 => State::Dead,
-            _ => State::Doubtful,
-        };
-        Some((
-            item,
-            Xid(header.xmin.get()),
-            state,
-            Row(tuple.get(header.logged.data_offset.into()..)?.into()),
-        ))
+        Some((item, header, Row(tuple.get(header.logged.data_offset.into()..)?.into())))
     })
+}
+
+impl TupleHeader {
+    fn state(&self) -> State {
+        match self.logged.flags.get() {
+            flags if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
+            flags if self.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
+            flags if flags & XMAX_COMMITTED != 0 => State::Dead,
+            _ => State::Doubtful,
+        }
+    }
+}
+
+/// Each tuple of a heap page, with its item number and the transaction that wrote it.
+pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+    stored_tuples(page).map(|(item, header, row)| (item, Xid(header.xmin.get()), header.state(), row))
+}
+
+/// The rows that a query sees, but for any that was updated while another transaction had a lock on it.
+pub fn visible_rows<E>(page: &Page, mut has_committed: impl FnMut(Xid) -> Result<bool, E>) -> Result<Vec<Row>, E> {
+    let mut rows = Vec::new();
+    for (_, header, row) in stored_tuples(page) {
+        let flags = header.logged.flags.get();
+        let is_removed = match header.state() {
+            State::Doubtful => flags & XMAX_IS_MULTI != 0 || has_committed(Xid(header.xmax.get()))?,
+            state => state == State::Dead,
+        };
+        if !is_removed && (flags & XMIN_COMMITTED != 0 || has_committed(Xid(header.xmin.get()))?) {
+            rows.push(row);
+        }
+    }
+    Ok(rows)
 }
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]

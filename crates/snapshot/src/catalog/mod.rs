@@ -9,12 +9,14 @@ mod files;
 mod follower;
 mod heap;
 mod load;
+mod logins;
 mod row;
 
 pub use ancestry::{TEMPLATE_CATALOG, ancestry_in, ancestry_in_backups};
 pub use catalogs::{Catalogs, Name};
 pub use files::CatalogFiles;
 pub use follower::{Edit, Follower};
+pub use logins::LoginCatalog;
 pub use row::{Catalog, RelationKind, Row};
 
 /// Lower OIDs and file numbers are the system's own.

@@ -67,8 +67,20 @@ struct Database {
     named: Named,
     owner: U32,
     encoding: U32,
-    flags: U32,
+    locale_provider: u8,
+    is_template: u8,
+    allows_connections: u8,
+    has_login_trigger: u8,
     connection_limit: I32,
+}
+
+#[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Role {
+    named: Named,
+    is_superuser: u8,
+    inherits_and_creates: [u8; 3],
+    can_log_in: u8,
 }
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
@@ -151,6 +163,16 @@ impl Row {
     /// Of a row of `pg_database`.
     pub(super) fn encoding(&self) -> Option<Encoding> {
         Encoding::from_number(self.part::<Database>()?.encoding.get())
+    }
+
+    /// Of a row of `pg_authid`.
+    pub(super) fn is_superuser_with_login(&self) -> bool {
+        self.part::<Role>().is_some_and(|role| role.is_superuser != 0 && role.can_log_in != 0)
+    }
+
+    /// Of a row of `pg_database`.
+    pub(super) fn allows_connections(&self) -> bool {
+        self.part::<Database>().is_some_and(|row| row.allows_connections != 0) && !self.is_invalid_database()
     }
 
     /// `DROP DATABASE` begins by marking the row so, and no rollback undoes that.

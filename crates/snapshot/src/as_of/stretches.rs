@@ -1,0 +1,127 @@
+//! The records about pages in each stretch of WAL, decoded when they are first needed and then kept for a while.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pgreel_base::Result;
+use pgreel_history::TimelineWal;
+use pgreel_repo::wal::index::ForkId;
+use pgreel_wal::{Lsn, Record};
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use rustc_hash::FxHashMap;
+
+use super::unfit;
+use crate::cached_files::FEW_ITEMS;
+
+/// A stretch is the records that lie wholly in one segment, or one that crosses an edge.
+pub(super) struct Stretches {
+    wal: TimelineWal,
+    places: Vec<Range<Lsn>>,
+    cache: Cache<u32, Arc<PageRecords>, ByMemory>,
+    threads: usize,
+}
+
+#[derive(Default)]
+pub(super) struct PageRecords {
+    bytes: Vec<u8>,
+    /// Where each record is in the WAL, and in `bytes`.
+    records: Vec<(Range<Lsn>, Range<u32>)>,
+    references: FxHashMap<ForkId, Vec<Reference>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Reference {
+    pub block: u32,
+    pub id: u8,
+    record: u32,
+}
+
+#[derive(Clone)]
+struct ByMemory;
+
+impl Weighter<u32, Arc<PageRecords>> for ByMemory {
+    fn weight(&self, _: &u32, kept: &Arc<PageRecords>) -> u64 {
+        let references = kept.references.values().map(|list| list.capacity() * size_of::<Reference>() + 64);
+        (kept.bytes.len() + size_of_val(kept.records.as_slice()) + references.sum::<usize>() + 256) as u64
+    }
+}
+
+impl PageRecords {
+    /// In the order of the WAL.
+    pub fn references(&self, fork: ForkId) -> &[Reference] {
+        self.references.get(&fork).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn record(&self, reference: Reference) -> Record<'_> {
+        let (place, bytes) = &self.records[reference.record as usize];
+        let bytes = &self.bytes[bytes.start as usize..bytes.end as usize];
+        Record::parse(place.start, place.end, bytes).expect("it was parsed before")
+    }
+
+    fn add(&mut self, record: &Record, is_wanted: impl Fn(ForkId, u32) -> bool) {
+        let (number, mut is_kept) = (self.records.len() as u32, false);
+        for block in record.blocks() {
+            if let Some(fork) = ForkId::of(block.rel, block.fork).filter(|&fork| is_wanted(fork, block.number)) {
+                let reference = Reference { block: block.number, id: block.id, record: number };
+                self.references.entry(fork).or_default().push(reference);
+                is_kept = true;
+            }
+        }
+        if is_kept {
+            let start = self.bytes.len() as u32;
+            self.bytes.extend_from_slice(record.bytes());
+            self.records.push((record.lsn()..record.end(), start..self.bytes.len() as u32));
+        }
+    }
+}
+
+impl Stretches {
+    /// Half of the memory is for what is kept, and half for the segments that are being decoded.
+    pub fn new(wal: TimelineWal, memory: u64) -> Stretches {
+        let fitting = memory / 2 / (3 * wal.cluster.segment_size().bytes());
+        let threads = wal.cluster.repository().transfers().min(fitting as usize).max(1);
+        Stretches { wal, places: Vec::new(), cache: Cache::with_weighter(FEW_ITEMS, memory / 2, ByMemory), threads }
+    }
+
+    pub fn with(self, places: Vec<Range<Lsn>>) -> Stretches {
+        Stretches { places, ..self }
+    }
+
+    /// How many segments to decode at a time.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn place(&self, stretch: u32) -> Range<Lsn> {
+        self.places[stretch as usize].clone()
+    }
+
+    /// Whether these can all be kept at once. If not, keeping any would only push out others.
+    pub fn can_keep(&self, stretches: impl Iterator<Item = u32>) -> bool {
+        let bytes = stretches.map(|stretch| self.place(stretch)).map(|place| place.end.0 - place.start.0);
+        bytes.sum::<u64>() * 3 / 2 <= self.cache.capacity()
+    }
+
+    /// The records of a stretch. Unless they are to be kept, they may be only those that are wanted.
+    pub fn read(&self, stretch: u32, keep: bool, is_wanted: impl Fn(ForkId, u32) -> bool) -> Result<Arc<PageRecords>> {
+        match keep {
+            true => self.cache.get_or_insert_with(&stretch, || self.decode(stretch, |_, _| true)),
+            false => self.cache.get(&stretch).map_or_else(|| self.decode(stretch, is_wanted), Ok),
+        }
+    }
+
+    fn decode(&self, stretch: u32, is_wanted: impl Fn(ForkId, u32) -> bool) -> Result<Arc<PageRecords>> {
+        let (place, mut kept) = (self.place(stretch), PageRecords::default());
+        let end = self.wal.find_record(place.clone(), |record| {
+            kept.add(record, &is_wanted);
+            Some(record.end()).filter(|&end| end >= place.end)
+        })?;
+        if end != Some(place.end) {
+            return Err(unfit(place.start, format_args!("no record ends at {}", place.end)));
+        }
+        kept.bytes.shrink_to_fit();
+        kept.records.shrink_to_fit();
+        Ok(Arc::new(kept))
+    }
+}
