@@ -1,18 +1,28 @@
-//! Ending on SIGINT, SIGTERM and SIGHUP without leaving a lease behind.
+//! Ending on SIGINT, SIGTERM and SIGHUP without leaving a lease or a scratch server behind.
 
 use std::ffi::c_int;
-use std::sync::Arc;
+use std::process::{Child, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use pgreel_base::lock;
+use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::low_level;
 
 /// A store that does not answer delays the end no longer. Docker waits ten seconds before it kills.
 const PATIENCE: Duration = Duration::from_secs(8);
+
+/// The origin of a signal that a terminal has sent.
+const SI_KERNEL: c_int = 0x80;
+
+/// The user's command, while it runs.
+static FOREGROUND: Mutex<Option<Pid>> = Mutex::new(None);
 
 /// A signal releases this process's leases and ends it.
 pub fn exit_on_signal() -> Result<()> {
@@ -25,15 +35,32 @@ pub fn cancel_on_signal() -> Result<Arc<AtomicBool>> {
     watch(cancelled.clone()).map(|()| cancelled)
 }
 
+/// Waits for a command that has the terminal. Ctrl-C is its own affair, and a signal that ends this process ends it too.
+pub fn wait_in_foreground(mut child: Child) -> Result<ExitStatus> {
+    *lock(&FOREGROUND) = Some(Pid::from_child(&child));
+    let status = child.wait().context("cannot wait for the command");
+    *lock(&FOREGROUND) = None;
+    status
+}
+
 fn watch(cancelled: Arc<AtomicBool>) -> Result<()> {
     let wanted = [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| !is_ignored(signal));
-    let mut signals = Signals::new(wanted).context("cannot handle signals")?;
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(wanted).context("cannot handle signals")?;
     thread::spawn(move || {
-        let Some(signal) = signals.forever().find(|_| cancelled.swap(true, Relaxed)) else { return };
+        let ours = signals
+            .forever()
+            .filter(|it| (it.si_signo, it.si_code) != (SIGINT, SI_KERNEL) || lock(&FOREGROUND).is_none());
+        let Some(signal) = ours.map(|it| it.si_signo).find(|_| cancelled.swap(true, Relaxed)) else { return };
         thread::spawn(move || {
             thread::sleep(PATIENCE);
             end_by(signal);
         });
+        // It stays locked, so that the command's end is not taken for this process's result.
+        let foreground = lock(&FOREGROUND);
+        if let Some(command) = *foreground {
+            let _ = kill_process(command, Signal::TERM);
+        }
+        pgreel_ops::past::clear_scratch_for_exit();
         pgreel_repo::release_leases_for_exit();
         end_by(signal);
     });

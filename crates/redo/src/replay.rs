@@ -6,7 +6,7 @@ use std::ops::Range;
 use pgreel_datadir::{BackupLabel, ControlFile, Tablespace};
 use pgreel_wal::typed::xlog::{self, Xlog};
 use pgreel_wal::write::Identity;
-use pgreel_wal::{Lsn, Reader, Record, Records, Timeline};
+use pgreel_wal::{Lsn, Reader, Record, Records, Timeline, Xid};
 
 use crate::arena::{Arena, Spare};
 use crate::frames::{Body, Frame, Sorter};
@@ -163,6 +163,25 @@ impl<'a> Replay<'a> {
         }
         self.reached = self.position();
         Ok(())
+    }
+
+    /// Takes in the plain commits and aborts among the records that were left out, and the newest transaction that
+    /// wrote any of them. Their commit times and replication origins are lost.
+    pub fn apply_outcomes(
+        &mut self,
+        newest: Xid,
+        committed: impl IntoIterator<Item = Xid>,
+        aborted: impl IntoIterator<Item = Xid>,
+    ) -> Result<(), RedoError> {
+        let state = &mut self.scanner.state;
+        state.counters.saw_xid(newest);
+        committed.into_iter().try_for_each(|xid| state.set_status(xid, true))?;
+        aborted.into_iter().try_for_each(|xid| state.set_status(xid, false))
+    }
+
+    /// Goes on after the record at this place, which may be one that was left out.
+    pub fn pass_over(&mut self, last: Range<Lsn>) {
+        (self.reached, self.last) = (last.end, Some(last));
     }
 
     /// Writes all changes to pages so far into the storage. More WAL may follow.

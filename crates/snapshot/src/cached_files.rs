@@ -49,7 +49,12 @@ impl CachedFiles {
         (self.frames.capacity() / 4).min(32 << 20) as usize / PAGE_SIZE
     }
 
-    pub fn size(&self, entry: EntryNumber) -> u64 {
+    /// The file at this path, if the backup has one.
+    pub fn entry(&self, path: &str) -> Option<EntryNumber> {
+        self.backup.manifest.entries.binary_search_by(|entry| entry.path.as_slice().cmp(path.as_bytes())).ok()
+    }
+
+    fn size(&self, entry: EntryNumber) -> u64 {
         match self.backup.manifest.entries[entry].node {
             Node::File { size, .. } => size,
             _ => 0,
@@ -98,7 +103,8 @@ impl CachedFiles {
 
     /// Fetches these pages of these files, many requests at a time. Whoever reads one that failed meets the error.
     pub fn prefetch(&self, pages: impl IntoIterator<Item = (EntryNumber, usize)>) {
-        let stored = |(entry, number): (EntryNumber, usize)| Ok(self.map(entry)?.get(number).map(|page| page.address));
+        let stored =
+            |(entry, number): (EntryNumber, usize)| Ok(self.map(entry)?.get(number).map(|page| page.address));
         let _met_again = pages.into_iter().map(stored).collect::<Result<Vec<_>>>().and_then(|addresses| {
             let repository = self.backup.pages.cluster().repository();
             let packs: BTreeSet<PackId> = addresses.iter().flatten().map(|address| address.pack).collect();

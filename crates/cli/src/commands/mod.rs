@@ -11,6 +11,7 @@ mod inspect;
 mod keys;
 mod merge;
 mod module;
+mod open;
 mod pack;
 mod past_flags;
 mod push;
@@ -54,6 +55,8 @@ enum Command {
     Backup(backup::Args),
     /// Make a data directory that recovers to a point in time
     Restore(restore::Args),
+    /// Query the database as it was at a point in time, without a restore
+    Open(open::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
     /// Read everything back, and say what any damage costs
@@ -93,6 +96,9 @@ enum Command {
     /// The recovery_end_command of a restored server
     #[command(hide = true)]
     ForgetRecovery,
+    /// Clear a scratch directory once its process has ended
+    #[command(hide = true)]
+    ClearScratch { directory: std::path::PathBuf },
     /// Write the manual pages into a directory
     #[command(hide = true)]
     Man { directory: std::path::PathBuf },
@@ -141,12 +147,18 @@ impl Cli {
     pub fn is_quiet(&self) -> bool {
         let shows = matches!(
             self.command,
-            Command::Status(_) | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
+            Command::Status(_)
+                | Command::Open(_)
+                | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
         );
         self.flags.quiet && !shows
     }
 
     pub fn run(self) -> Result<ExitCode> {
+        if let Command::ClearScratch { directory } = &self.command {
+            pgreel_ops::past::clear_scratch_once_abandoned(directory);
+            return Ok(ExitCode::SUCCESS);
+        }
         let purpose = match self.command {
             Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
                 Purpose::Archive
@@ -166,6 +178,7 @@ impl Cli {
             Command::Check(args) => check::run(settings, &args)?,
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
+            Command::Open(args) => return open::run(settings, args),
             Command::Status(args) => status::run(settings, &args)?,
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,
@@ -181,7 +194,7 @@ impl Cli {
             Command::Wal(Wal::Dump(args)) => inspect::dump::run(settings, args)?,
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
-            Command::Wal(Wal::Worker) => {}
+            Command::Wal(Wal::Worker) | Command::ClearScratch { .. } => {}
             Command::Cluster(command) => cluster::run(settings, &command)?,
             Command::Timeline(command) => timeline::run(settings, &command)?,
             Command::Module(command) => module::run(settings, command)?,

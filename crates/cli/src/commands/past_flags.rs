@@ -6,12 +6,10 @@ use anyhow::Result;
 use clap::ArgGroup;
 use pgreel_history::{Goal, Target};
 use pgreel_ops::past::Request;
-use pgreel_repo::Cluster;
 use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
 use crate::input;
-use crate::settings::Settings;
 
 /// The point of the past.
 #[derive(clap::Args)]
@@ -68,21 +66,25 @@ pub struct HostFlags {
     /// The directory of PostgreSQL's programs [default: PATH, then the usual places]
     #[arg(long, value_name = "DIR", env = "PGREEL_BINDIR")]
     bindir: Option<PathBuf>,
-    /// The most disk for pages and WAL that were read before
+    /// The most disk for pages that were replayed
     #[arg(long, default_value = "4GB", value_name = "SIZE", value_parser = input::size)]
     cache: u64,
+    /// Give the server a setting, as in shared_preload_libraries=timescaledb; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = super::restore::setting)]
+    set: Vec<(String, String)>,
     #[command(flatten)]
     memory: super::Memory,
 }
 
 impl HostFlags {
-    pub fn request(self, settings: &Settings, cluster: &Cluster) -> Result<Request> {
+    pub fn request(self) -> Result<Request> {
         Ok(Request {
             bindir: self.bindir,
             scratch: self.scratch,
             memory: self.memory.memory,
             cache: self.cache,
-            program: settings.program(cluster.repository())?,
+            settings: self.set,
+            executable: crate::settings::executable()?,
         })
     }
 }

@@ -88,7 +88,7 @@ pub struct Args {
 }
 
 /// `NAME=VALUE`, as for `postgres -c`. A value in single quotes is taken as in a settings file.
-fn setting(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn setting(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, as in port=5433")?;
     let (name, value) = (name.trim().replace('-', "_").to_ascii_lowercase(), value.trim());
     let is_word = |word: &str| {

@@ -25,6 +25,11 @@ impl Settings {
         Ok(named)
     }
 
+    /// The database that a flag, a variable or the settings file names.
+    pub fn named_database(&self) -> Result<Option<String>> {
+        Ok(ConnInfo::resolve(self.conninfo())?.dbname().map(str::to_owned))
+    }
+
     pub fn server(&self) -> Result<ConnInfo> {
         let conninfo = self.conninfo().unwrap_or_default();
         let mut server = match self.server_flags()?.as_slice() {

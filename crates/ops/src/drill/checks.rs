@@ -43,7 +43,7 @@ pub(super) fn amcheck(login: &Login, jobs: usize) -> Result<()> {
     }
 
     let mut amcheck = login.command("pg_amcheck");
-    amcheck.args(["--all", "--install-missing", "--heapallindexed", "--maintenance-db", login.database]);
+    amcheck.args(["--all", "--install-missing", "--heapallindexed", "--maintenance-db", &login.database]);
     let output = amcheck.arg(format!("--jobs={}", jobs.min(MOST_JOBS))).output();
     let output = output.map_err(|error| refused!("cannot run pg_amcheck: {error}"))?;
     if output.status.success() {
@@ -59,7 +59,7 @@ pub(super) fn amcheck(login: &Login, jobs: usize) -> Result<()> {
 
 /// Whether amcheck can be installed, and the databases whose names are UTF-8. Only libpq can ask for the others.
 fn look_around(login: &Login) -> Result<(bool, Vec<String>)> {
-    let mut session = login.connect(login.database)?;
+    let mut session = login.connect(&login.database)?;
     session.batch("set search_path = pg_catalog")?;
     let amcheck = session.query("select from pg_available_extensions where name = 'amcheck'", &[])?;
     let names = session.query(DATABASES, &[])?.into_iter().flatten().flatten();

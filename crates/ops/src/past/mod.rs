@@ -1,17 +1,35 @@
 //! A read-only server on the database as it was at a point of its history.
+//!
+//! Its data directory is a `skeleton`: sealed at the target, with an unreadable placeholder for each relation. A library
+//! that is preloaded into the server (`crates/shim`) sends each read of one to the `provider`, which asks
+//! [`pgreel_snapshot::AsOf`]. The `server` is a standby with no source of WAL, so it never writes a page, and `logins`
+//! finds the way into it.
 
-use std::ffi::OsString;
+mod logins;
+mod provider;
+mod server;
+mod skeleton;
+
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use pgreel_base::Progress;
+use anyhow::{Context, Result};
+use pgreel_base::{Progress, refused};
 use pgreel_client::Connection;
-use pgreel_history::{ClusterHistory, Goal, Plan};
-use pgreel_snapshot::Snapshot;
+use pgreel_history::{ClusterHistory, Plan};
+use pgreel_repo::{Hold, Lease, Work};
+use pgreel_snapshot::{AsOf, CachedFiles, Room, Snapshot};
+use pgreel_wal::Timeline;
 
-use crate::restore::{self, Placement, Resources};
-use crate::scratch::{Login, Programs, ScratchDirectory, Server};
+pub use crate::scratch::{clear_scratch_for_exit, clear_scratch_once_abandoned};
+
+use crate::scratch::{Login, Programs, ScratchDirectory};
+use logins::Logins;
+use provider::{Pages, Provider};
+use skeleton::Skeleton;
 
 /// What a [`Past`] may use of this host.
 #[derive(Clone, Debug)]
@@ -22,17 +40,22 @@ pub struct Request {
     pub scratch: PathBuf,
     /// Bytes of memory for WAL and pages.
     pub memory: u64,
-    /// Bytes of disk for pages and WAL that were read before.
+    /// Bytes of disk for pages that were replayed.
     pub cache: u64,
-    /// The words that run pgreel on this repository.
-    pub program: Vec<OsString>,
+    /// More settings for the server. Those that keep it inert outrank them.
+    pub settings: Vec<(String, String)>,
+    /// pgreel itself, which clears the scratch directory if this process is killed.
+    pub executable: PathBuf,
 }
 
 /// The server. When this is dropped, it is gone with all its files.
 pub struct Past {
     login: Login,
+    databases: Vec<String>,
     programs: Programs,
+    _provider: Provider,
     _scratch: ScratchDirectory,
+    _lease: Option<Lease>,
 }
 
 impl Past {
@@ -43,30 +66,74 @@ impl Past {
         request: &Request,
         progress: &dyn Progress,
     ) -> Result<Past> {
-        let programs = Programs::find(history.cluster.identity().major, request.bindir.as_deref())?;
-        let scratch = ScratchDirectory::new(&request.scratch)?;
-        let home = scratch.place.copies.join("past");
-        let (data, base) = (home.join("data"), Snapshot::open(&history.cluster, &plan.backup.id)?);
-        let places = (0..).map(|index| home.join(format!("tablespace{index}")));
-        let tablespace_map = restore::tablespaces(plan, &base).into_iter().zip(places).collect();
-        let restoring = restore::Request {
-            goal: Goal { timeline: Some(plan.wal.timeline()), ..Goal::default() },
-            placement: Placement { directory: data.clone(), tablespace_map, ..Placement::default() },
-            resources: Resources {
-                memory: request.memory,
-                program: request.program.clone(),
-                ..Resources::default()
-            },
-            ..restore::Request::default()
-        };
-        restore::carry_out(history, plan, &base, &restoring, progress)?;
-        let login = Server::recover(&programs, &scratch.place, &data, &[])?.let_in()?;
-        Ok(Past { login, programs, _scratch: scratch })
+        crate::damage::noting(&history.cluster, Past::start(history, plan, request, progress))
+    }
+
+    fn start(
+        history: &ClusterHistory,
+        plan: &Plan,
+        request: &Request,
+        progress: &dyn Progress,
+    ) -> Result<Past> {
+        let cluster = &history.cluster;
+        let programs = Programs::find(cluster.identity().major, request.bindir.as_deref())?;
+        let scratch = ScratchDirectory::new(&request.scratch)?.guarded_by(&request.executable)?;
+        let place = &scratch.place;
+        // A repository that can only be read can still be opened.
+        let lease =
+            cluster.lease(Work::Restore).inspect_err(|error| tracing::debug!("no lease: {error}")).ok();
+        let wal = plan.backup.start_lsn..cluster.segment_size().start_of(plan.last_segment() + 1);
+        let (backup, _) = cluster.repository().both(
+            || Snapshot::open(cluster, &plan.backup.id),
+            || lease.as_ref().map(|lease| lease.narrow(Hold::new([plan.backup.id.clone()], wal))),
+        );
+        crate::releases::warn_if_unproven(&plan.backup);
+
+        let (for_server, for_backup) = (request.memory / 8, request.memory / 4);
+        let files = Arc::new(CachedFiles::new(backup?, for_backup));
+        let data = place.copies.join("data");
+        let skeleton = Skeleton::lay_down(&files, &data)?;
+        let file = || tempfile::tempfile_in(&place.copies).context("cannot write to the scratch directory");
+        let memory = request.memory - for_server - for_backup;
+        let room = Room { memory, disk: request.cache, pages: file()?, lists: file()? };
+        // Nothing is archived on this timeline, so its number need not be free.
+        let timeline = Timeline(plan.wal.timeline().0 + 1);
+        let (as_of, sealed) = AsOf::replay(plan, files.clone(), &skeleton, timeline, room, progress)?;
+
+        let (placeholders, logins) = std::thread::scope(|scope| {
+            let wal =
+                scope.spawn(|| crate::seal::write_wal(&plan.wal, &sealed, "opened", &data.join("pg_wal")));
+            let logins = Logins::find(&as_of, &skeleton)?;
+            let placeholders = skeleton.add_relations(&as_of)?;
+            wal.join().expect("see the panic above")?;
+            anyhow::Ok((placeholders, logins))
+        })?;
+        drop(skeleton);
+        let any_database = logins.any_database()?.to_owned();
+        let Logins { superuser, databases, opened } = logins;
+        let pages = Pages { as_of, files: files.clone(), placeholders, replaced: opened };
+        let provider = Provider::start(pages, &place.socket)?;
+        let settings =
+            server::Settings { given: &request.settings, buffer_bytes: for_server, backup: &files };
+        let server = server::start(&programs, place, &data, sealed.control, &settings, &provider)?;
+        let login = server.entered_as(superuser, any_database);
+        Ok(Past { login, databases, programs, _provider: provider, _scratch: scratch, _lease: lease })
     }
 
     /// A database that exists, for asking which others do.
     pub fn any_database(&self) -> &str {
-        self.login.database
+        &self.login.database
+    }
+
+    /// Fails unless the database existed at the target.
+    pub fn ensure_database(&self, name: &str) -> Result<()> {
+        if self.databases.iter().any(|known| known == name) {
+            return Ok(());
+        }
+        Err(refused!("there is no database {name:?} at this target")
+            .with_detail(format!("There are: {}.", self.databases.join(", ")))
+            .with_hint("--database names one. `pgreel wal events` shows when one was dropped.")
+            .into())
     }
 
     /// A session of a superuser.
@@ -74,11 +141,32 @@ impl Past {
         self.login.connect(database)
     }
 
-    /// One of PostgreSQL's clients, such as `pg_dump`, pointed at a database. Its standard input is empty.
-    pub fn command(&self, program: &str, database: &str) -> Result<Command> {
-        self.programs.require(program)?;
-        let mut command = self.login.command(program);
-        command.env("PGDATABASE", database);
+    /// The variables of libpq that lead to a database.
+    pub fn variables(&self, database: &str) -> Vec<(&'static str, String)> {
+        self.login.variables(database).into()
+    }
+
+    /// A user's command, pointed at a database. The programs that lie beside the server come first on its path.
+    pub fn command(&self, program: &OsStr, database: &str) -> Result<Command> {
+        let mut command = self.programs.users_command(program)?;
+        command.envs(self.variables(database));
         Ok(command)
+    }
+
+    /// Returns when no client has been connected for so long.
+    pub fn wait_until_idle(&self, limit: Duration) -> Result<()> {
+        // Sessions that have come and gone between two looks show in the first number.
+        const USE: &str =
+            "select case when sum(numbackends) = 1 then sum(sessions) end from pg_catalog.pg_stat_database";
+        let mut session = self.connect(self.any_database())?;
+        let (mut last_use, mut sessions) = (Instant::now(), None);
+        while last_use.elapsed() < limit {
+            std::thread::sleep((limit / 4).min(Duration::from_secs(1)));
+            let now = session.query_value(USE, &[]).context("the server has stopped")?;
+            if now.is_none() || now != sessions {
+                (last_use, sessions) = (Instant::now(), now);
+            }
+        }
+        Ok(())
     }
 }

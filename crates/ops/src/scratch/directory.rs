@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use pgreel_base::{Result, if_there, refused};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
+use super::guard::Guard;
+
 const PREFIX: &str = "pgreel-scratch-";
 /// Locked for as long as the directory's process lives. It names the directory of the socket.
 const OWNER: &str = "owner";
@@ -31,6 +33,7 @@ pub(crate) struct ScratchDirectory {
     root: PathBuf,
     pub place: Place,
     _owner: File,
+    guard: Option<Guard>,
 }
 
 impl ScratchDirectory {
@@ -45,7 +48,9 @@ impl ScratchDirectory {
     fn make(parent: &Path) -> io::Result<ScratchDirectory> {
         let parent = fs::canonicalize(parent)?;
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
-            if let Some(abandoned) = ScratchDirectory::take_over(&entry) {
+            if let Some(abandoned) =
+                ScratchDirectory::take_over(&entry.path(), |owner| owner.try_lock().is_ok())
+            {
                 tracing::info!("clearing {}, which a killed pgreel left", abandoned.root.display());
             }
         }
@@ -68,46 +73,60 @@ impl ScratchDirectory {
             root: root.keep(),
             place: Place { copies, socket: socket.keep() },
             _owner: owner,
+            guard: None,
         })
     }
 
-    /// The entry, if it is a scratch directory of this user whose process has ended.
-    fn take_over(entry: &fs::DirEntry) -> Option<ScratchDirectory> {
-        if !entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) || !is_own_directory(&entry.path()) {
-            return None;
-        }
-        let (root, mut socket) = (entry.path(), Vec::new());
-        let mut owner = File::options().read(true).write(true).open(root.join(OWNER)).ok()?;
-        owner.try_lock().ok()?;
-        owner.read_to_end(&mut socket).ok().filter(|&length| length > 0)?;
-        let place = Place { copies: root.join(COPIES), socket: OsString::from_vec(socket).into() };
-        Some(ScratchDirectory { root, place, _owner: owner })
+    /// Makes it go away also when a signal ends this process. `executable` is pgreel.
+    pub(crate) fn guarded_by(mut self, executable: &Path) -> Result<ScratchDirectory> {
+        let guard = Guard::start(executable, &self.root, &self.place);
+        self.guard = Some(guard.map_err(|error| refused!("cannot run {}: {error}", executable.display()))?);
+        Ok(self)
     }
 
-    fn clear(&self) -> io::Result<()> {
-        // Threads may still be writing. With a file in the folder's place they can make nothing more, and start nothing.
-        let (copies, discarded) = (&self.place.copies, self.root.join("discarded"));
-        if copies.is_dir() {
-            fs::rename(copies, &discarded)?;
-            // On a full disk it may not fit.
-            let _ = File::create(copies);
+    /// `root`, if it is a scratch directory of this user, and `lock` shows that its process has ended.
+    pub(super) fn take_over(root: &Path, lock: impl FnOnce(&File) -> bool) -> Option<ScratchDirectory> {
+        if !root.file_name()?.as_bytes().starts_with(PREFIX.as_bytes()) || !is_own_directory(root) {
+            return None;
         }
-        stop_servers_in(&self.root);
-        if is_own_directory(&self.place.socket) {
-            fs::remove_dir_all(&self.place.socket)?;
-        }
-        // A write that was under way can still add a file.
-        if_there(fs::remove_dir_all(&discarded).or_else(|_| fs::remove_dir_all(&discarded)))?;
-        fs::remove_dir_all(&self.root)
+        let (root, mut socket) = (root.to_owned(), Vec::new());
+        let mut owner = File::options().read(true).write(true).open(root.join(OWNER)).ok().filter(lock)?;
+        // Whoever held the lock may have cleared it.
+        owner.metadata().ok().filter(|found| found.nlink() > 0)?;
+        owner.read_to_end(&mut socket).ok().filter(|&length| length > 0)?;
+        let place = Place { copies: root.join(COPIES), socket: OsString::from_vec(socket).into() };
+        Some(ScratchDirectory { root, place, _owner: owner, guard: None })
     }
 }
 
 impl Drop for ScratchDirectory {
     fn drop(&mut self) {
-        if let Err(error) = self.clear() {
-            tracing::warn!("cannot remove {}: {error}", self.root.display());
-        }
+        let _claim = self.guard.as_ref().map(Guard::claim);
+        clear(&self.root, &self.place);
     }
+}
+
+pub(super) fn clear(root: &Path, place: &Place) {
+    if let Err(error) = try_to_clear(root, place) {
+        tracing::warn!("cannot remove {}: {error}", root.display());
+    }
+}
+
+fn try_to_clear(root: &Path, place: &Place) -> io::Result<()> {
+    // Threads may still be writing. With a file in the folder's place they can make nothing more, and start nothing.
+    let (copies, discarded) = (&place.copies, root.join("discarded"));
+    if copies.is_dir() {
+        fs::rename(copies, &discarded)?;
+        // On a full disk it may not fit.
+        let _ = File::create(copies);
+    }
+    stop_servers_in(root);
+    if is_own_directory(&place.socket) {
+        fs::remove_dir_all(&place.socket)?;
+    }
+    // A write that was under way can still add a file.
+    if_there(fs::remove_dir_all(&discarded).or_else(|_| fs::remove_dir_all(&discarded)))?;
+    fs::remove_dir_all(root)
 }
 
 /// Others can put anything under any name into a shared directory, but nothing that is this user's and private.

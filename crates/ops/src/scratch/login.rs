@@ -46,7 +46,7 @@ pub(crate) struct Login {
     server: Server,
     superuser: String,
     /// One that exists.
-    pub database: &'static str,
+    pub database: String,
 }
 
 impl Server {
@@ -60,7 +60,14 @@ impl Server {
             .or_else(|_| open_up(&setup, "template0"))?;
         let control = ControlFile::parse(&std::fs::read(setup.data.join(ControlFile::PATH))?)?;
         let connections = control.parameters().max_connections.get().max(FEWEST_CONNECTIONS).to_string();
-        Ok(Login { server: setup.start(&[("max_connections", &connections)])?, superuser, database })
+        Ok(setup
+            .start(&[("max_connections", &connections)], |_| {})?
+            .entered_as(superuser, database.to_owned()))
+    }
+
+    /// For a caller who knows a superuser that can log in, and a database that lets it.
+    pub(crate) fn entered_as(self, superuser: String, database: String) -> Login {
+        Login { server: self, superuser, database }
     }
 }
 
@@ -92,13 +99,14 @@ fn session_settings(major: Major) -> impl Iterator<Item = &'static str> {
 
 impl Login {
     /// The variables of libpq that lead to a database.
-    fn variables(&self, database: &str) -> [(&'static str, String); 4] {
+    pub(crate) fn variables(&self, database: &str) -> [(&'static str, String); 5] {
         let setup = &self.server.setup;
         let settings = session_settings(setup.programs.major).chain(["role=none"]);
         let options: Vec<String> =
             settings.map(|setting| format!("--{}", setting.replace(' ', "\\ "))).collect();
         [
             ("PGHOST", setup.socket.to_string_lossy().into_owned()),
+            ("PGPORT", "5432".to_owned()),
             ("PGUSER", self.superuser.clone()),
             ("PGDATABASE", database.to_owned()),
             ("PGOPTIONS", options.join(" ")),
@@ -115,7 +123,7 @@ impl Login {
     /// One of PostgreSQL's clients, pointed at the copy.
     pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = self.server.setup.programs.command(program);
-        command.envs(self.variables(self.database)).env("PGPORT", "5432");
+        command.envs(self.variables(&self.database));
         command
     }
 }

@@ -5,11 +5,13 @@
 //! the original can refuse or cut short.
 
 mod directory;
+mod guard;
 mod login;
 mod programs;
 mod server;
 
 pub(crate) use directory::{Place, ScratchDirectory};
+pub use guard::{clear_scratch_for_exit, clear_scratch_once_abandoned};
 pub(crate) use login::Login;
 pub(crate) use programs::Programs;
 pub(crate) use server::Server;

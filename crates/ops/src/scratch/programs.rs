@@ -60,15 +60,34 @@ impl Programs {
 
     pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = Command::new(self.directory.join(program));
-        // The user's variables describe the way to the production server.
-        let is_libpq = |name: &OsStr| {
-            name.to_str().is_some_and(|name| name.starts_with("PG") && !name.starts_with("PGREEL_"))
-        };
-        for (name, _) in std::env::vars_os().filter(|(name, _)| is_libpq(name)) {
-            command.env_remove(name);
-        }
+        forget_libpq(&mut command, &[]);
         // The server would report to the service manager as if it were this process.
         command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
         command
+    }
+
+    /// Any program, which finds these first on its path. It keeps the variables that only say how values read.
+    pub(crate) fn users_command(&self, program: &OsStr) -> Result<Command> {
+        let inherited = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        let path = std::env::join_paths(
+            [self.directory.clone()].into_iter().chain(std::env::split_paths(&inherited)),
+        )
+        .map_err(|error| refused!("{} cannot be put on the PATH: {error}", self.directory.display()))?;
+        let mut command = Command::new(program);
+        forget_libpq(
+            &mut command,
+            &["PGAPPNAME", "PGCLIENTENCODING", "PGDATESTYLE", "PGTZ", "PG_COLOR", "PG_COLORS"],
+        );
+        command.env("PATH", path);
+        Ok(command)
+    }
+}
+
+/// The user's variables describe the way to the production server.
+fn forget_libpq(command: &mut Command, kept: &[&str]) {
+    let is_libpq =
+        |name: &str| name.starts_with("PG") && !name.starts_with("PGREEL_") && !kept.contains(&name);
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_libpq)) {
+        command.env_remove(name);
     }
 }

@@ -72,8 +72,28 @@ impl Server {
         data: &Path,
         settings: &[(&str, &str)],
     ) -> Result<Server> {
+        Server::start(programs, place, data, settings, |_| {})
+    }
+
+    /// Likewise, but `prepare` has the last word on the command. A hot standby is ready once it takes queries.
+    pub(crate) fn start(
+        programs: &Programs,
+        place: &Place,
+        data: &Path,
+        settings: &[(&str, &str)],
+        prepare: impl FnOnce(&mut Command),
+    ) -> Result<Server> {
         Setup { programs: programs.clone(), data: data.to_owned(), socket: place.socket.clone() }
-            .start(settings)
+            .start(settings, prepare)
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Has it read its settings files again, which it does before it takes another connection.
+    pub(crate) fn reload(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.process), Signal::HUP)?)
     }
 
     /// Shuts down with a checkpoint, which writes every page.
@@ -105,16 +125,21 @@ impl Drop for Server {
 }
 
 impl Setup {
-    pub(super) fn start(self, settings: &[(&str, &str)]) -> Result<Server> {
+    pub(super) fn start(
+        self,
+        settings: &[(&str, &str)],
+        prepare: impl FnOnce(&mut Command),
+    ) -> Result<Server> {
         let mut command = self.command(&[])?;
         command.args(settings.iter().map(|(name, value)| format!("--{name}={value}")));
         command.stdout(File::create(self.output())?);
+        prepare(&mut command);
         let mut server = Server { process: command.spawn().context("cannot start postgres")?, setup: self };
         while !server.is_ready() {
             if server.process.try_wait()?.is_some() {
                 return Err(server.setup.failure("PostgreSQL did not recover the copy").into());
             }
-            std::thread::sleep(Duration::from_millis(10));
+            std::thread::sleep(Duration::from_millis(5));
         }
         Ok(server)
     }

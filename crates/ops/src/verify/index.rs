@@ -21,7 +21,12 @@ impl<'a> Indexes<'a> {
     }
 
     /// Compares what is stored with what `file` gives, and stores that if it is absent or wrong.
-    pub(super) fn check(&self, segment: Segment, file: &StoredFile, made: Option<SegmentIndex>) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        segment: Segment,
+        file: &StoredFile,
+        made: Option<SegmentIndex>,
+    ) -> Result<()> {
         let (cluster, key) = (self.check.cluster, self.check.cluster.index_key(segment));
         let problem = match cluster.index(segment) {
             Ok(StoredIndex::Unknown) => return Ok(()),

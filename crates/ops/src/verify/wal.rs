@@ -29,12 +29,10 @@ pub(super) fn check(check: &Check, history: &mut ClusterHistory, objects: &[Obje
         check.faults.note(cluster.open_listed(&file).and_then(|file| file.map(read).transpose()))
     })?;
     let parts_read = std::mem::take(&mut *lock(&parts_read));
-    let is_orphan = |object: &&ObjectEntry| {
-        match object.kind {
-            ObjectKind::Wal(_, Role::Part) => !parts_read.contains(object.key()),
-            ObjectKind::Wal(segment, Role::Index) => !history.inventory.has(segment),
-            _ => false,
-        }
+    let is_orphan = |object: &&ObjectEntry| match object.kind {
+        ObjectKind::Wal(_, Role::Part) => !parts_read.contains(object.key()),
+        ObjectKind::Wal(segment, Role::Index) => !history.inventory.has(segment),
+        _ => false,
     };
     check.read_back(objects.iter().filter(is_orphan))?;
 

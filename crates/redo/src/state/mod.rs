@@ -12,7 +12,7 @@ mod slru;
 use pgreel_datadir::{ControlFile, PAGE_SIZE};
 use pgreel_wal::typed::xact::Outcome;
 use pgreel_wal::typed::xlog::FullCheckpoint;
-use pgreel_wal::{Major, Record, Rmgr, Timeline};
+use pgreel_wal::{Major, Record, Rmgr, Timeline, Xid};
 
 use crate::error::{At, RedoError, wrong_length};
 use crate::storage::Storage;
@@ -97,14 +97,19 @@ impl<'a> State<'a> {
     }
 
     #[inline]
+    pub fn set_status(&mut self, xid: Xid, committed: bool) -> Result<(), RedoError> {
+        self.counters.saw_xid(xid);
+        let page = self.statuses.edit(xid.0 / STATUSES_PER_PAGE)?;
+        let (byte, shift) = (&mut page[(xid.0 % STATUSES_PER_PAGE / 4) as usize], xid.0 % 4 * 2);
+        *byte = *byte & !(3 << shift) | if committed { COMMITTED } else { ABORTED } << shift;
+        Ok(())
+    }
+
+    #[inline]
     pub fn end_transaction(&mut self, record: &Record, outcome: &Outcome) -> Result<(), RedoError> {
-        let status = if outcome.committed { COMMITTED } else { ABORTED };
         let time = outcome.origin.map_or(outcome.time, |(_, time)| time);
         for xid in [outcome.xid].into_iter().chain(outcome.subtransactions()) {
-            self.counters.saw_xid(xid);
-            let page = self.statuses.edit(xid.0 / STATUSES_PER_PAGE)?;
-            let (byte, shift) = (&mut page[(xid.0 % STATUSES_PER_PAGE / 4) as usize], xid.0 % 4 * 2);
-            *byte = *byte & !(3 << shift) | status << shift;
+            self.set_status(xid, outcome.committed)?;
             if outcome.committed {
                 self.commit_times.set(xid, time, record.origin())?;
             }

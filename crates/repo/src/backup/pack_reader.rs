@@ -145,8 +145,15 @@ impl Packs {
     /// The content of a frame that [`OpenPack::locate`] has named.
     pub fn frame(&self, OpenPack { head, .. }: &OpenPack, frame: usize) -> Result<Vec<u8>> {
         let (shared, span, mut content) = (self.cluster.shared(), head.span(frame..frame + 1), Vec::new());
-        let bytes = shared.store.get(&head.key, Some(span.clone()))?.ok_or_else(|| Error::missing(&head.key))?;
-        head.decode(&shared.secrets, &mut shared.jobs.take().framer, frame, (span.start, &bytes), &mut content)?;
+        let bytes =
+            shared.store.get(&head.key, Some(span.clone()))?.ok_or_else(|| Error::missing(&head.key))?;
+        head.decode(
+            &shared.secrets,
+            &mut shared.jobs.take().framer,
+            frame,
+            (span.start, &bytes),
+            &mut content,
+        )?;
         Ok(content)
     }
 

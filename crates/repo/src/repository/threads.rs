@@ -44,7 +44,11 @@ impl Repository {
     }
 
     /// Makes two writes at the same time, so that they wait for the disk or the network together.
-    pub(crate) fn both_writes<A, B: Send>(&self, first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
+    pub(crate) fn both_writes<A, B: Send>(
+        &self,
+        first: impl FnOnce() -> A,
+        second: impl FnOnce() -> B + Send,
+    ) -> (A, B) {
         if matches!(self.location(), Location::Memory) { (first(), second()) } else { at_once(first, second) }
     }
 

@@ -86,7 +86,8 @@ impl Cluster {
             parts.push(content);
         }
         let (summary, index) = summarizer.map(Summarizer::finish_with_index).unzip();
-        let mut file = PreparedFile { cluster: self.clone(), name, first, parts, part_bytes, index: None, summary };
+        let mut file =
+            PreparedFile { cluster: self.clone(), name, first, parts, part_bytes, index: None, summary };
         if let (FileName::Segment(name), Some(index)) = (name, index.flatten()) {
             file.index = self.prepare_index(self.segment(name)?, &file.contents(), &index);
         }
@@ -120,7 +121,8 @@ impl PreparedFile {
     /// Makes the file part of the archive, unless its name is taken.
     pub fn commit(&self) -> Result<Stored> {
         let Some(index) = &self.index else { return self.commit_file() };
-        let (stored, indexed) = self.cluster.repository().both_writes(|| self.commit_file(), || index.create(&self.cluster));
+        let (stored, indexed) =
+            self.cluster.repository().both_writes(|| self.commit_file(), || index.create(&self.cluster));
         if let (Ok(_), Err(error)) = (&stored, indexed) {
             index::warn_of(&error);
         }

@@ -58,7 +58,8 @@ impl BlockLists {
     pub fn read(&self, place: ListPlace) -> Result<Vec<(u32, bool)>> {
         let mut list = BlockList(vec![0; place.len as usize]);
         self.file.read_exact_at(&mut list.0, place.offset).map_err(of_disk)?;
-        list.decode().ok_or_else(|| Error::new(ErrorKind::Damaged, "a block index has a list that cannot be read"))
+        list.decode()
+            .ok_or_else(|| Error::new(ErrorKind::Damaged, "a block index has a list that cannot be read"))
     }
 
     /// Those of a fork's blocks that any record may have changed.
@@ -66,7 +67,8 @@ impl BlockLists {
         let mut words: Vec<u64> = Vec::new();
         for place in lineage.generations().flat_map(|(generation, _)| self.of(generation.fork)) {
             words.resize(lineage.length.div_ceil(64) as usize, 0);
-            for (block, _) in self.read(*place)?.into_iter().take_while(|(block, _)| *block < lineage.length) {
+            for (block, _) in self.read(*place)?.into_iter().take_while(|(block, _)| *block < lineage.length)
+            {
                 words[block as usize / 64] |= 1 << (block % 64);
             }
         }

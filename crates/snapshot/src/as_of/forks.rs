@@ -115,7 +115,9 @@ impl Forks {
             self.remove(rel, rel, lsn);
         }
         match storage::parse(record)? {
-            Some(Storage::Create { rel, fork }) => ForkId::of(rel, fork).into_iter().for_each(|fork| self.grow(fork, 0)),
+            Some(Storage::Create { rel, fork }) => {
+                ForkId::of(rel, fork).into_iter().for_each(|fork| self.grow(fork, 0))
+            }
             Some(Storage::Truncate { rel, blocks, main, .. }) => {
                 let lineage = self.create(ForkId { rel, is_init: false });
                 if main {
@@ -133,7 +135,8 @@ impl Forks {
                 let (first, last) = whole_database(tablespace, database);
                 self.remove(first, last, lsn);
                 for source in sources {
-                    let fork = ForkId { rel: RelFile { tablespace, database, ..source.fork.rel }, ..source.fork };
+                    let fork =
+                        ForkId { rel: RelFile { tablespace, database, ..source.fork.rel }, ..source.fork };
                     let (length, origin) = (source.length, Origin::Copy(Arc::new(source)));
                     self.live.insert(fork, Lineage { fork, length, since: lsn, cuts: Vec::new(), origin });
                 }

@@ -70,7 +70,10 @@ fn stored(wal: &TimelineWal, number: u64) -> Result<Option<SegmentIndex>> {
         Ok(StoredIndex::Present(index)) => Ok(Some(index)),
         Ok(StoredIndex::Absent | StoredIndex::Unknown) => Ok(None),
         Err(error) if error.is_loss() => {
-            tracing::warn!("{}\n  The segment is read instead.\n  hint: `pgreel verify` mends an index.", error.message());
+            tracing::warn!(
+                "{}\n  The segment is read instead.\n  hint: `pgreel verify` mends an index.",
+                error.message()
+            );
             Ok(None)
         }
         Err(error) => Err(error),

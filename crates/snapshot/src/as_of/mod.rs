@@ -5,7 +5,7 @@
 //! `blocks`. A page that no record refers to is then read from the backup. For any other, a `window` of pages is replayed
 //! from just those `stretches`, and kept in a `cache` on disk. A scan is noticed, and gets ever wider windows.
 //!
-//! Visibility and free space maps are left out, and so are the contents of unlogged relations.
+//! Visibility and free space maps are left out, and so are commit times and the contents of unlogged relations.
 
 mod blocks;
 mod cache;
@@ -20,13 +20,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pgreel_base::{Error, ErrorKind, Progress, Result, lock, refused};
-use pgreel_datadir::page::Page;
 use pgreel_datadir::PAGE_SIZE;
+use pgreel_datadir::page::Page;
 use pgreel_history::Plan;
 use pgreel_redo::{Filter, RedoError, Replay, Sealed, Storage};
 use pgreel_repo::wal::index::{Changes, ForkId, Step};
-use pgreel_wal::typed::xlog::{self, Xlog};
+use pgreel_wal::typed::xlog::{self, Parameters, Xlog};
 use pgreel_wal::{Lsn, Record, Timeline};
+use zerocopy::FromBytes;
 
 use crate::CachedFiles;
 use blocks::{BlockLists, BlockSet};
@@ -92,8 +93,11 @@ impl AsOf {
         if let Some((_, reason)) = plan.survey.unsupported.as_ref().filter(|(lsn, _)| *lsn < end) {
             return Err(needs_postgres(reason));
         }
+        let (mut control, mut parameters) = (backup.control.clone(), backup.control.parameters());
+        parameters.track_commit_timestamp = 0;
+        control.set_parameters(&parameters);
         let options = pgreel_redo::Options {
-            control: backup.control.clone(),
+            control,
             label: backup.label.clone(),
             tablespaces: backup.tablespaces().collect(),
             filter: Some(Filter::new(|_| false)),
@@ -110,9 +114,13 @@ impl AsOf {
         };
         let stretches = Stretches::new(plan.wal.clone(), room.memory / 3 * 2);
         let sealed = pgreel_redo::replay(storage, &options, |mut replay| {
-            indexes::visit(&plan.wal, backup.label.start..end, stretches.threads(), progress, |from, changes| {
-                gathered.take(from, changes, &mut replay)
-            })?;
+            indexes::visit(
+                &plan.wal,
+                backup.label.start..end,
+                stretches.threads(),
+                progress,
+                |from, changes| gathered.take(from, changes, &mut replay),
+            )?;
             let time = plan.wal.cluster.repository().now().as_second();
             Ok::<_, Failure>(replay.seal(timeline, time)?)
         });
@@ -141,7 +149,8 @@ impl AsOf {
     /// Reads pages from `first` on, which must lie within the fork's length.
     pub fn read(&self, number: ForkNumber, first: u32, pages: &mut [Page]) -> Result<()> {
         let OpenFork { lineage, referred, scans } = &self.forks[number];
-        let referred = referred.get_or_init(|| self.lists.referred(lineage)).as_ref().map_err(Error::clone)?;
+        let referred =
+            referred.get_or_init(|| self.lists.referred(lineage)).as_ref().map_err(Error::clone)?;
         let wanted = first..first + pages.len() as u32;
         let ahead = scans.notice(wanted.clone(), self.files.pages_ahead() as u32);
         let within = |blocks: Range<u32>| blocks.start..blocks.end.min(lineage.length);
@@ -177,7 +186,9 @@ impl AsOf {
         blocks.extend(following.filter(|&block| !self.cache.has(number, block)).take(room));
         let replayed = match window::replay(self, lineage, &blocks) {
             // What only the pages ahead need must not fail these.
-            Err(error) if error.is_loss() && blocks.len() > needed => window::replay(self, lineage, &blocks[..needed]),
+            Err(error) if error.is_loss() && blocks.len() > needed => {
+                window::replay(self, lineage, &blocks[..needed])
+            }
             replayed => replayed,
         }?;
         for (&block, page) in blocks.iter().zip(&replayed) {
@@ -207,8 +218,9 @@ impl AsOf {
 
 impl Gathered {
     /// Takes in the records from `from` on.
-    fn take(&mut self, from: Lsn, changes: Changes, replay: &mut Replay) -> Result<()> {
+    fn take(&mut self, from: Lsn, mut changes: Changes, replay: &mut Replay) -> Result<()> {
         let Some((last, end)) = changes.last else { return Ok(()) };
+        changes.steps.iter_mut().for_each(forget_commit_times);
         let mut records = Vec::new();
         for step in &changes.steps {
             match step {
@@ -236,6 +248,17 @@ impl Gathered {
         self.lists.add(self.stretches.len(), &changes.forks)?;
         self.stretches.push(from..end);
         Ok(())
+    }
+}
+
+/// An index has no commit times, so a change of settings must not turn their tracking on.
+fn forget_commit_times(step: &mut Step) {
+    let Step::Record { lsn, bytes, .. } = step else { return };
+    let sets_parameters = |record: Record| matches!(xlog::parse(&record), Ok(Some(Xlog::Parameters(_))));
+    if Record::parse(*lsn, *lsn, bytes).is_ok_and(sets_parameters)
+        && let Ok((_, parameters)) = Parameters::mut_from_suffix(bytes)
+    {
+        parameters.track_commit_timestamp = 0;
     }
 }
 

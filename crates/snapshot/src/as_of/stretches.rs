@@ -62,7 +62,9 @@ impl PageRecords {
     fn add(&mut self, record: &Record, is_wanted: impl Fn(ForkId, u32) -> bool) {
         let (number, mut is_kept) = (self.records.len() as u32, false);
         for block in record.blocks() {
-            if let Some(fork) = ForkId::of(block.rel, block.fork).filter(|&fork| is_wanted(fork, block.number)) {
+            if let Some(fork) =
+                ForkId::of(block.rel, block.fork).filter(|&fork| is_wanted(fork, block.number))
+            {
                 let reference = Reference { block: block.number, id: block.id, record: number };
                 self.references.entry(fork).or_default().push(reference);
                 is_kept = true;
@@ -81,7 +83,12 @@ impl Stretches {
     pub fn new(wal: TimelineWal, memory: u64) -> Stretches {
         let fitting = memory / 2 / (3 * wal.cluster.segment_size().bytes());
         let threads = wal.cluster.repository().transfers().min(fitting as usize).max(1);
-        Stretches { wal, places: Vec::new(), cache: Cache::with_weighter(FEW_ITEMS, memory / 2, ByMemory), threads }
+        Stretches {
+            wal,
+            places: Vec::new(),
+            cache: Cache::with_weighter(FEW_ITEMS, memory / 2, ByMemory),
+            threads,
+        }
     }
 
     pub fn with(self, places: Vec<Range<Lsn>>) -> Stretches {
@@ -104,7 +111,12 @@ impl Stretches {
     }
 
     /// The records of a stretch. Unless they are to be kept, they may be only those that are wanted.
-    pub fn read(&self, stretch: u32, keep: bool, is_wanted: impl Fn(ForkId, u32) -> bool) -> Result<Arc<PageRecords>> {
+    pub fn read(
+        &self,
+        stretch: u32,
+        keep: bool,
+        is_wanted: impl Fn(ForkId, u32) -> bool,
+    ) -> Result<Arc<PageRecords>> {
         match keep {
             true => self.cache.get_or_insert_with(&stretch, || self.decode(stretch, |_, _| true)),
             false => self.cache.get(&stretch).map_or_else(|| self.decode(stretch, is_wanted), Ok),

@@ -31,7 +31,10 @@ struct Visit {
 }
 
 enum State {
-    Sound { page: Box<Page>, is_changed: bool },
+    Sound {
+        page: Box<Page>,
+        is_changed: bool,
+    },
     /// Only a record that replaces the page helps. Without an error, one is expected.
     Unusable(Option<Error>),
 }
@@ -53,7 +56,9 @@ pub(super) fn replay(as_of: &AsOf, lineage: &Lineage, blocks: &[u32]) -> Result<
     let stretches = &as_of.stretches;
     let keep = stretches.can_keep(visits.iter().map(|visit| visit.stretch));
     let read = |visit: &Visit| {
-        stretches.read(visit.stretch, keep, |fork, block| fork == visit.fork && blocks.binary_search(&block).is_ok())
+        stretches.read(visit.stretch, keep, |fork, block| {
+            fork == visit.fork && blocks.binary_search(&block).is_ok()
+        })
     };
     parallel::ordered(&visits, stretches.threads().min(visits.len()), read, |read| {
         for (visit, records) in visits.iter().zip(read) {
@@ -61,7 +66,8 @@ pub(super) fn replay(as_of: &AsOf, lineage: &Lineage, blocks: &[u32]) -> Result<
             for &reference in records.references(visit.fork) {
                 let Ok(index) = blocks.binary_search(&reference.block) else { continue };
                 let record = records.record(reference);
-                let is_moot = matches!(starts[index], Start::Cut(lsn) | Start::Replaced(lsn) if record.lsn() < lsn);
+                let is_moot =
+                    matches!(starts[index], Start::Cut(lsn) | Start::Replaced(lsn) if record.lsn() < lsn);
                 if !is_moot && visit.wal.contains(&record.lsn()) {
                     window.apply(&record, reference.id, reference.block, &mut states[index])?;
                 }
@@ -150,7 +156,9 @@ impl Window<'_> {
             *state = State::Sound { page: Box::new([0; PAGE_SIZE]), is_changed: true };
         }
         let State::Sound { page, is_changed } = state else { return Ok(()) };
-        let is_valid = |page: &Page| if self.checksums() { header::verify(page, block) } else { header::verify_header(page) };
+        let is_valid = |page: &Page| {
+            if self.checksums() { header::verify(page, block) } else { header::verify_header(page) }
+        };
         let problem = if !*is_changed && !is_valid(page) {
             Some("it is damaged in the backup".to_owned())
         } else if action == Action::Edit && header::is_new(page) {
@@ -186,7 +194,8 @@ impl Window<'_> {
 
     fn failure(&self, block: u32, problem: &str) -> Error {
         let (fork, layout) = (self.lineage.fork, self.as_of.files.backup.control.layout());
-        let path = RelationPath { rel: fork.rel, fork: fork.fork(), segment: block / SEGMENT_PAGES }.format(layout);
+        let path =
+            RelationPath { rel: fork.rel, fork: fork.fork(), segment: block / SEGMENT_PAGES }.format(layout);
         Error::new(ErrorKind::Damaged, format!("block {block} of {path} cannot be made: {problem}"))
     }
 }

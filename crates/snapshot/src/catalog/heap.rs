@@ -1,5 +1,7 @@
 //! Rows as heap pages hold them, and as heap records change them.
 
+use std::ops::Range;
+
 use pgreel_datadir::page::{self, HEADER_SIZE, Page};
 use pgreel_wal::typed::heap::{DELETE, HOT_UPDATE, IN_PLACE, INSERT, KIND_MASK, UPDATE};
 use pgreel_wal::{Block, Record, Rmgr, Xid};
@@ -44,15 +46,32 @@ const XMAX_COMMITTED: u16 = 0x0400;
 const XMAX_ABORTED: u16 = 0x0800;
 const XMAX_IS_MULTI: u16 = 0x1000;
 
-fn stored_tuples(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Row)> {
+/// Each tuple's item number and header, and where its columns are.
+fn places(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Range<usize>)> {
     let pointers = page.get(HEADER_SIZE..page::header(page).lower.get().into()).unwrap_or_default();
     (1..).zip(pointers.as_chunks().0).filter_map(|(item, &pointer)| {
         let pointer = u32::from_le_bytes(pointer) as usize;
         let (offset, is_normal, len) = (pointer & 0x7FFF, pointer >> 15 & 3 == 1, pointer >> 17);
         let tuple = page.get(offset..offset + len).filter(|_| is_normal)?;
         let (header, _) = TupleHeader::ref_from_prefix(tuple).ok()?;
-        Some((item, header, Row(tuple.get(header.logged.data_offset.into()..)?.into())))
+        let start = usize::from(header.logged.data_offset);
+        (start <= len).then_some((item, header, offset + start..offset + len))
     })
+}
+
+fn stored_tuples(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Row)> {
+    places(page).map(|(item, header, columns)| (item, header, Row(page[columns].into())))
+}
+
+/// Lets `edit` change each tuple of a page, but not its length. Says whether it changed any.
+pub fn edit_rows(page: &mut Page, mut edit: impl FnMut(&mut Row)) -> bool {
+    let before = *page;
+    for (_, _, columns) in places(&before) {
+        let mut row = Row(before[columns.clone()].into());
+        edit(&mut row);
+        page[columns].copy_from_slice(&row.0);
+    }
+    *page != before
 }
 
 impl TupleHeader {
@@ -72,7 +91,10 @@ pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
 }
 
 /// The rows that a query sees, but for any that was updated while another transaction had a lock on it.
-pub fn visible_rows<E>(page: &Page, mut has_committed: impl FnMut(Xid) -> Result<bool, E>) -> Result<Vec<Row>, E> {
+pub fn visible_rows<E>(
+    page: &Page,
+    mut has_committed: impl FnMut(Xid) -> Result<bool, E>,
+) -> Result<Vec<Row>, E> {
     let mut rows = Vec::new();
     for (_, header, row) in stored_tuples(page) {
         let flags = header.logged.flags.get();

@@ -1,11 +1,11 @@
 //! Who can log in, and where, read from the shared catalogs before any server runs.
 
-use pgreel_datadir::page::Page;
+use pgreel_datadir::page::{self, Page};
 use pgreel_wal::Xid;
 
 use super::Row;
 use super::files::pairs;
-use super::heap::visible_rows;
+use super::heap::{edit_rows, visible_rows};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoginCatalog {
@@ -17,6 +17,21 @@ impl LoginCatalog {
     /// The number of its file, by the map of the shared catalogs.
     pub fn file_number(self, map: &[u8]) -> Option<u32> {
         pairs(map).find(|(oid, _)| *oid == self as u32).map(|(_, file)| file)
+    }
+
+    /// Makes every database on a page allow connections, but for `template0`. Says whether any did not.
+    pub fn let_in(self, page: &mut Page, block: u32) -> bool {
+        let had_checksum = page::verify(page, block);
+        let is_changed = self == LoginCatalog::Databases
+            && edit_rows(page, |row| {
+                if row.name() != Some(b"template0") {
+                    row.allow_connections();
+                }
+            });
+        if is_changed && had_checksum {
+            page::set_checksum(page, block);
+        }
+        is_changed
     }
 
     /// The OIDs and names on a page: of the superusers that may log in, or of the databases that let them.

@@ -175,6 +175,13 @@ impl Row {
         self.part::<Database>().is_some_and(|row| row.allows_connections != 0) && !self.is_invalid_database()
     }
 
+    /// Of a row of `pg_database`.
+    pub(super) fn allow_connections(&mut self) {
+        if self.part::<Database>().is_some() {
+            self.0[std::mem::offset_of!(Database, allows_connections)] = 1;
+        }
+    }
+
     /// `DROP DATABASE` begins by marking the row so, and no rollback undoes that.
     pub(super) fn is_invalid_database(&self) -> bool {
         self.part::<Database>().is_some_and(|row| row.connection_limit == -2)

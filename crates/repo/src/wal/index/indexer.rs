@@ -41,7 +41,9 @@ struct Referred {
 pub(super) fn reads_content(record: &Record) -> bool {
     match record.rmgr() {
         Rmgr::STANDBY | Rmgr::LOGICAL_MESSAGE | Rmgr::COMMIT_TS | Rmgr::REPLICATION_ORIGIN => false,
-        Rmgr::TRANSACTION => !matches!(record.kind() & xact::KIND_MASK, xact::ASSIGNMENT | xact::INVALIDATIONS),
+        Rmgr::TRANSACTION => {
+            !matches!(record.kind() & xact::KIND_MASK, xact::ASSIGNMENT | xact::INVALIDATIONS)
+        }
         rmgr if (Rmgr::HEAP2..=Rmgr::BRIN).contains(&rmgr) => false,
         _ => record.blocks().next().is_none(),
     }
@@ -75,7 +77,11 @@ impl Indexer {
         }
         for block in record.blocks() {
             if let Some(fork) = ForkId::of(block.rel, block.fork) {
-                self.refer(fork, block.number, block.will_init || block.image.is_some_and(|image| image.apply));
+                self.refer(
+                    fork,
+                    block.number,
+                    block.will_init || block.image.is_some_and(|image| image.apply),
+                );
             }
         }
         Ok(())
@@ -127,7 +133,11 @@ impl Indexer {
             header.prev.set(0);
             header.crc.set(0);
         }
-        self.steps.push(Step::Record { lsn: record.lsn(), len: (record.end().0 - record.lsn().0) as u32, bytes });
+        self.steps.push(Step::Record {
+            lsn: record.lsn(),
+            len: (record.end().0 - record.lsn().0) as u32,
+            bytes,
+        });
         Ok(())
     }
 

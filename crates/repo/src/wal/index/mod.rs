@@ -171,11 +171,15 @@ impl Piece {
         let mut bytes = self.kept.clone();
         bytes.resize(self.len as usize, 0);
         let record = Record::parse(place.start, place.end, &bytes).ok()?;
-        let of_block = |block: pgreel_wal::Block| block.data.len() + block.image.map_or(0, |it| it.bytes.len());
-        let headers_len = bytes.len() - record.main_data().len() - record.blocks().map(of_block).sum::<usize>();
+        let of_block =
+            |block: pgreel_wal::Block| block.data.len() + block.image.map_or(0, |it| it.bytes.len());
+        let headers_len =
+            bytes.len() - record.main_data().len() - record.blocks().map(of_block).sum::<usize>();
         let needed = if indexer::reads_content(&record) { bytes.len() } else { headers_len };
         // Of a switch, only a reader knows the end.
-        if self.kept.len() < needed || record.rmgr() == pgreel_wal::Rmgr::XLOG && record.blocks().next().is_none() {
+        if self.kept.len() < needed
+            || record.rmgr() == pgreel_wal::Rmgr::XLOG && record.blocks().next().is_none()
+        {
             return None;
         }
         let mut indexer = Indexer::new(major);
@@ -190,7 +194,8 @@ mod tests {
 
     #[test]
     fn lists_come_back_from_their_encoding() {
-        let blocks: Vec<_> = [0, 1, 2, 7, 300, 301, 70_000, 1 << 31, u32::MAX].map(|n| (n, n % 3 == 1)).into();
+        let blocks: Vec<_> =
+            [0, 1, 2, 7, 300, 301, 70_000, 1 << 31, u32::MAX].map(|n| (n, n % 3 == 1)).into();
         assert_eq!(BlockList::encode(&blocks).decode(), Some(blocks));
         assert_eq!(BlockList(vec![2, 1, 1, 0]).decode(), None);
         let xids = XidRuns::encode(vec![u32::MAX, 4, 3, 9, 5, u32::MAX - 1, 4]);

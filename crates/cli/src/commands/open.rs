@@ -1,0 +1,100 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pgreel_base::refused;
+use pgreel_history::{ClusterHistory, Plan};
+use pgreel_ops::past::Past;
+use pgreel_ops::shell_text;
+use pgreel_repo::backup::BackupId;
+use pgreel_wal::{Lsn, Timeline};
+use serde::Serialize;
+
+use super::past_flags::{HostFlags, TargetFlags};
+use crate::output::{self, Progress};
+use crate::settings::Settings;
+use crate::{input, signals};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The database to connect to [default: that of -d or PGDATABASE, or postgres]
+    #[arg(long, value_name = "NAME")]
+    database: Option<String>,
+    /// Run no command: print how to connect, and stay open for other clients
+    #[arg(long, conflicts_with = "command")]
+    serve: bool,
+    /// With --serve, end when no client has been connected for this long
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = input::duration, requires = "serve")]
+    idle: Duration,
+    #[command(flatten)]
+    target: TargetFlags,
+    #[command(flatten)]
+    host: HostFlags,
+    /// What to run, with the PG* variables set [default: psql]
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Serialize)]
+struct Serving<'a> {
+    backup: &'a BackupId,
+    timeline: Timeline,
+    stop_lsn: Lsn,
+    variables: BTreeMap<&'static str, String>,
+}
+
+pub fn run(settings: &Settings, args: Args) -> Result<ExitCode> {
+    signals::exit_on_signal()?;
+    let (cluster, request) = (settings.cluster()?, args.host.request()?);
+    let history = ClusterHistory::take(&cluster)?;
+    let plan = Plan::make(&history, &args.target.goal())?;
+    plan.warn(&history)?;
+    let past = Past::open(&history, &plan, &request, &Progress::new())?;
+    let database = match args.database.map_or_else(|| settings.named_database(), |name| Ok(Some(name)))? {
+        Some(name) => past.ensure_database(&name).map(|()| name)?,
+        None => past.any_database().to_owned(),
+    };
+    let (timeline, stop_lsn) = (plan.wal.timeline(), plan.survey.replayed_to());
+    tracing::info!("opened {database} read-only at {}: {stop_lsn} on timeline {timeline}", plan.achieved);
+    if !args.serve {
+        return run_command(&past, &args.command, &database);
+    }
+
+    let variables = past.variables(&database).into_iter().collect();
+    output::report(
+        settings.json(),
+        &Serving { backup: &plan.backup.id, timeline, stop_lsn, variables },
+        |it| {
+            it.variables
+                .iter()
+                .map(|(name, value)| format!("export {name}={}\n", shell_text(value)))
+                .collect()
+        },
+    )?;
+    past.wait_until_idle(args.idle)?;
+    tracing::info!(
+        "closing, since no client has been connected for {:#}",
+        jiff::SignedDuration::try_from(args.idle)?
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Gives the command's status, as a shell would.
+fn run_command(past: &Past, words: &[OsString], database: &str) -> Result<ExitCode> {
+    let (program, arguments) =
+        words.split_first().map_or(("psql".as_ref(), words), |(first, rest)| (first.as_os_str(), rest));
+    let child = match past.command(program, database)?.args(arguments).spawn() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Err(refused!("there is no program {program:?}")
+                .with_hint("each word of a command is an argument of its own, as in `pgreel open -- psql -c 'table t'`.")
+                .into());
+        }
+        child => child.with_context(|| format!("cannot run {program:?}"))?,
+    };
+    let status = signals::wait_in_foreground(child)?;
+    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
