@@ -16,6 +16,7 @@ mod pglz;
 mod receive;
 mod restore;
 mod run_oracle;
+mod run_pasts;
 mod run_seals;
 mod sample;
 mod scale;
@@ -46,6 +47,8 @@ enum Benchmark {
     Oracle(run_oracle::Args),
     /// Seal restores at seeded positions, and compare each with a promotion by PostgreSQL
     Seals(run_seals::Args),
+    /// Open the past at seeded positions, and compare each page with a sealed restore's
+    Pasts(run_pasts::Args),
     /// Crash, fail over, back up, merge and expire under load, then restore moments along the way
     Soak(soak::Args),
     /// `wal stats` beside pg_waldump, and `wal events` over a long archive
@@ -70,6 +73,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
         Benchmark::Seals(args) => run_seals::run(&args),
+        Benchmark::Pasts(args) => run_pasts::run(&args),
         Benchmark::Soak(args) => soak::run(&args),
         Benchmark::Inspect(args) => inspect::run(&args),
         Benchmark::Faults(args) => faults::run(&args),

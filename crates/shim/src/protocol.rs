@@ -6,6 +6,10 @@
 /// The variable that names the provider's socket.
 pub const SOCKET_VARIABLE: &str = "PAGE_PROVIDER_SOCKET";
 
+/// The socket lies beside the server's own.
+#[allow(dead_code, reason = "the shim is told the whole path")]
+pub const SOCKET_NAME: &str = "pages";
+
 /// No read asks for more. PostgreSQL repeats a read that comes back short.
 pub const LONGEST_READ: u64 = 1 << 20;
 

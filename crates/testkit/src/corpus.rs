@@ -33,6 +33,8 @@ pub struct Options {
     pub backup_spans_load: bool,
     /// Adds a checkpoint once the base backup has ended, for a recovering server to make a restartpoint from.
     pub checkpoint_after_backup: bool,
+    /// Installs `amcheck` first, for servers that cannot be written to.
+    pub amcheck: bool,
 }
 
 impl Default for Options {
@@ -48,6 +50,7 @@ impl Default for Options {
             timeline_switch: false,
             backup_spans_load: false,
             checkpoint_after_backup: false,
+            amcheck: false,
         }
     }
 }
@@ -66,6 +69,7 @@ impl Options {
             (self.timeline_switch, "switch".to_owned()),
             (self.backup_spans_load, "spanning".to_owned()),
             (self.checkpoint_after_backup, "checkpoint".to_owned()),
+            (self.amcheck, "amcheck".to_owned()),
             (!self.settings.is_empty(), fingerprint(&self.settings)),
         ];
         parts.into_iter().filter_map(|(applies, part)| applies.then_some(part)).collect::<Vec<_>>().join("-")
@@ -135,6 +139,9 @@ impl Corpus {
         };
 
         run(workload.prepare, &mut cluster);
+        for database in ["postgres", "template1"].into_iter().filter(|_| options.amcheck) {
+            cluster.sql_in(database, "create extension if not exists amcheck schema pg_catalog");
+        }
         cluster.switch_wal();
         if options.from_standby {
             self.back_up_standby(&cluster);

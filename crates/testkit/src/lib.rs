@@ -41,6 +41,7 @@ pub mod faults;
 mod files;
 mod majors;
 mod miniature;
+mod opened;
 mod pgreel;
 pub mod process;
 mod receiver;
@@ -63,6 +64,7 @@ pub use majors::{
     oldest_minor, requested_majors, with_major,
 };
 pub use miniature::Miniature;
+pub use opened::Opened;
 pub use pgreel::Pgreel;
 pub use receiver::Receiver;
 pub use store::{Azurite, Fault, FaultyProxy, Gcs, Minio, Mock, Request, Sshd};

@@ -18,6 +18,7 @@ Usage: cargo xtask TASK [ARGS]
   bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
   oracle [ARGS]         Replay workloads natively and with PostgreSQL, and compare
   seals [N] [--seed S]  Seal restores at N positions on each major, and compare [default: 200]
+  pasts [N] [--seed S]  Compare `open` with sealed restores at N targets on each major [default: 50]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
   soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
   deb                   Build the Debian package
@@ -41,7 +42,7 @@ fn main() -> ExitCode {
         ["deb"] => deb::build().map(|package| println!("{}", package.display())),
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
-        ["oracle" | "seals" | "crashes" | "faults" | "corpus" | "soak", ..] => bench::run(&args),
+        ["oracle" | "seals" | "pasts" | "crashes" | "faults" | "corpus" | "soak", ..] => bench::run(&args),
         ["simulate", ref rest @ ..] => bench::simulate(rest),
         ["fuzz", ref rest @ ..] => fuzz::run(rest),
         ["help" | "--help" | "-h"] => {

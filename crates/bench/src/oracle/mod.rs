@@ -3,6 +3,7 @@
 mod archive;
 mod check;
 pub mod coverage;
+pub mod pasts;
 mod positions;
 pub mod rows;
 pub mod seals;

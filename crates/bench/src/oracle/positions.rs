@@ -66,6 +66,7 @@ pub fn by_kind(archive: &Archive) -> Result<BTreeMap<Kind, Vec<Lsn>>> {
         }
         after = kinds_after(record, archive.control.segment_size().bytes());
         is_consistent |= matches!(parsed, Some(Xlog::BackupEnd { start }) if start == archive.label.start);
+        is_consistent |= archive.label.from_standby && record.end() >= archive.control.min_recovery_point();
         Ok(matches!(parsed, Some(Xlog::RestorePoint { name: b"end", .. })).then_some(()))
     })?;
     Ok(found)

@@ -25,6 +25,7 @@ mod leases;
 mod majors;
 mod merging;
 mod native;
+mod opening;
 mod policies;
 mod pushing;
 mod receive;

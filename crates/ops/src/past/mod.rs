@@ -143,7 +143,7 @@ impl Past {
 
     /// The variables of libpq that lead to a database.
     pub fn variables(&self, database: &str) -> Vec<(&'static str, String)> {
-        self.login.variables(database).into()
+        self.login.users_variables(database).into()
     }
 
     /// A user's command, pointed at a database. The programs that lie beside the server come first on its path.

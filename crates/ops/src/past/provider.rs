@@ -20,7 +20,6 @@ use rustix::net::Shutdown;
 
 use super::skeleton::Source;
 
-const SOCKET: &str = "pages";
 /// So many reads are answered at a time. Most of them wait for the store.
 const THREADS: usize = 16;
 /// A damaged pack fails thousands of reads in the same way.
@@ -44,7 +43,7 @@ pub(super) struct Provider {
 impl Provider {
     /// Listens in a directory that only this user can enter.
     pub fn start(pages: Pages, directory: &Path) -> Result<Provider> {
-        let socket = directory.join(SOCKET);
+        let socket = directory.join(protocol::SOCKET_NAME);
         let listener =
             UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
         let (listener, shared) = (Arc::new(listener), Arc::new((pages, Mutex::default())));

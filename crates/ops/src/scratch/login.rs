@@ -99,9 +99,18 @@ fn session_settings(major: Major) -> impl Iterator<Item = &'static str> {
 
 impl Login {
     /// The variables of libpq that lead to a database.
-    pub(crate) fn variables(&self, database: &str) -> [(&'static str, String); 5] {
+    fn variables(&self, database: &str) -> [(&'static str, String); 5] {
+        self.variables_with(database, &[])
+    }
+
+    /// Likewise, for a person, who is shown notices and warnings.
+    pub(crate) fn users_variables(&self, database: &str) -> [(&'static str, String); 5] {
+        self.variables_with(database, &["client_min_messages=notice"])
+    }
+
+    fn variables_with(&self, database: &str, more: &[&'static str]) -> [(&'static str, String); 5] {
         let setup = &self.server.setup;
-        let settings = session_settings(setup.programs.major).chain(["role=none"]);
+        let settings = session_settings(setup.programs.major).chain(["role=none"]).chain(more.iter().copied());
         let options: Vec<String> =
             settings.map(|setting| format!("--{}", setting.replace(' ', "\\ "))).collect();
         [
