@@ -12,6 +12,7 @@ mod end_to_end;
 mod faults;
 mod inspect;
 mod native;
+mod past;
 mod pglz;
 mod receive;
 mod restore;
@@ -33,6 +34,8 @@ enum Benchmark {
     Backup(backup::Args),
     /// Restore to a promoted server, beside PostgreSQL's own replay
     Restore(restore::Args),
+    /// The time to a first answer through `open`, `extract` beside a restore, and what the block index costs
+    Past(past::Args),
     /// Time and memory of status, restore --dry-run and expire with many files and segments
     Scale(scale::Args),
     /// Size and speed of the codecs, beside zstd
@@ -66,6 +69,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Archive(args) => archive::run(&args),
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
+        Benchmark::Past(args) => past::run(&args),
         Benchmark::Scale(args) => scale::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
         Benchmark::Receive(args) => receive::run(&args),

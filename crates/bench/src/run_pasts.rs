@@ -26,9 +26,13 @@ pub fn run(args: &Args) -> Result<()> {
     for postgres in &majors {
         let mut corpora = pasts::corpora(postgres.major());
         corpora.retain(|(workload, options)| options.corpus_name(workload).contains(&args.only));
-        let tally = pasts::check(&pgreel, postgres, &corpora, args.count, args.seed + u64::from(postgres.major()))?;
+        let tally =
+            pasts::check(&pgreel, postgres, &corpora, args.count, args.seed + u64::from(postgres.major()))?;
         ensure!(tally.targets == args.count, "only {} targets were found on {postgres}", tally.targets);
-        println!("ok     {postgres}: {} targets, {} pages, {} indexes", tally.targets, tally.pages, tally.indexes);
+        println!(
+            "ok     {postgres}: {} targets, {} pages, {} indexes",
+            tally.targets, tally.pages, tally.indexes
+        );
     }
     println!("Every page that `open` serves equals a sealed restore's.");
     Ok(())

@@ -33,7 +33,9 @@ impl Opened {
         let report = serde_json::Deserializer::from_reader(output).into_iter::<Value>().next();
         match report.and_then(Result::ok).filter(|report| report["variables"].is_object()) {
             Some(report) => Opened { process, postgres: postgres.clone(), report, dir },
-            None => panic!("`open {}` failed:\n{}", args.join(" "), fs::read_to_string(log).unwrap_or_default()),
+            None => {
+                panic!("`open {}` failed:\n{}", args.join(" "), fs::read_to_string(log).unwrap_or_default())
+            }
         }
     }
 
@@ -53,7 +55,9 @@ impl Opened {
     /// One of PostgreSQL's programs, pointed at the server.
     pub fn command(&self, program: &str) -> Command {
         let (mut command, variables) = (self.postgres.command(program), self.report["variables"].as_object());
-        command.envs(variables.into_iter().flatten().map(|(name, value)| (name, value.as_str().unwrap_or_default())));
+        command.envs(
+            variables.into_iter().flatten().map(|(name, value)| (name, value.as_str().unwrap_or_default())),
+        );
         command
     }
 
@@ -80,6 +84,10 @@ impl Opened {
     pub fn close(mut self) {
         process::signal(self.pid(), Signal::SIGTERM);
         assert_eq!(self.wait().signal(), Some(Signal::SIGTERM as i32), "{}", self.log());
-        assert!(!self.log().contains("a page cannot be read") && !self.log().contains("index"), "{}", self.log());
+        assert!(
+            !self.log().contains("a page cannot be read") && !self.log().contains("index"),
+            "{}",
+            self.log()
+        );
     }
 }

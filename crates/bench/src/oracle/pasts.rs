@@ -50,7 +50,10 @@ pub fn corpora(major: u32) -> Vec<(&'static Workload, Options)> {
         (&workloads::DATABASES, plain(!odd)),
         (&workloads::PAGES, plain(odd)),
         (&workloads::TRANSACTIONS, plain(!odd)),
-        (&workloads::CONCURRENT, Options { wal_compression: "pglz".into(), from_standby: true, ..images(odd) }),
+        (
+            &workloads::CONCURRENT,
+            Options { wal_compression: "pglz".into(), from_standby: true, ..images(odd) },
+        ),
         (&workloads::CONCURRENT, Options { backup_spans_load: true, ..images(!odd) }),
         (&workloads::LOGICAL, plain(!odd)),
         (&WRAPAROUND, plain(odd)),
@@ -86,7 +89,8 @@ pub fn check(
             let Some(at) = turn.checked_rem(kinds.len()) else { break };
             let (kind, positions) = &mut kinds[at];
             let lsn = positions.swap_remove(random.usize(..positions.len()));
-            let place = || format!("{} on {postgres}, before {lsn} ({kind:?})", options.corpus_name(workload));
+            let place =
+                || format!("{} on {postgres}, before {lsn} ({kind:?})", options.corpus_name(workload));
             let target = ["--exclusive", "--lsn", &lsn.to_string()];
             let (restored, hidden) = (scratch(), dir.path().join("hidden"));
             let sealed = restore(&pgreel, &target, &tablespaces_before(&archive, lsn)?, restored.path())?;
@@ -139,7 +143,9 @@ fn restore(pgreel: &Pgreel, target: &[&str], tablespaces: &BTreeSet<String>, int
 fn files_below(root: &Path, folder: &str) -> Vec<String> {
     let names = if root.join(folder).is_dir() { file_names(&root.join(folder)) } else { Vec::new() };
     let paths = names.into_iter().map(|name| Path::new(folder).join(name).display().to_string());
-    paths.flat_map(|path| if root.join(&path).is_dir() { files_below(root, &path) } else { vec![path] }).collect()
+    paths
+        .flat_map(|path| if root.join(&path).is_dir() { files_below(root, &path) } else { vec![path] })
+        .collect()
 }
 
 /// The lengths of the files that decide what a query sees. The maps and the contents of unlogged relations do not.
@@ -172,12 +178,15 @@ fn compare(opened: &Opened, sealed: &Path, random: &mut fastrand::Rng) -> Result
     (expected.time, expected.timeline) = (found.time, found.timeline);
     ensure!(found == expected, "the checkpoint is {found:?} instead of {expected:?}");
 
-    let (files, served) = (deciding_files(sealed, control.layout())?, deciding_files(&data, control.layout())?);
+    let (files, served) =
+        (deciding_files(sealed, control.layout())?, deciding_files(&data, control.layout())?);
     if let Some(path) = files.keys().chain(served.keys()).find(|path| files.get(*path) != served.get(*path)) {
         bail!("{path} has the length {:?} instead of {:?}", served.get(path), files.get(path));
     }
     let pieces = |step: usize| {
-        let of_file = move |(path, &length)| (0..length).step_by(step).map(move |at| (path, at, step.min((length - at) as usize)));
+        let of_file = move |(path, &length)| {
+            (0..length).step_by(step).map(move |at| (path, at, step.min((length - at) as usize)))
+        };
         files.iter().flat_map(of_file)
     };
     let lookups = random.choose_multiple(pieces(PAGE_SIZE), LOOKUPS);

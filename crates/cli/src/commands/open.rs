@@ -88,8 +88,9 @@ fn run_command(past: &Past, words: &[OsString], database: &str) -> Result<ExitCo
     let (program, arguments) =
         words.split_first().map_or(("psql".as_ref(), words), |(first, rest)| (first.as_os_str(), rest));
     let child = match past.command(program, database)?.args(arguments).spawn() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            return Err(refused!("there is no program {program:?}")
+        // After `sudo`, a folder on the path that cannot be searched turns the first into the second.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+            return Err(refused!("there is no program {program:?} that this user can run")
                 .with_hint("each word of a command is an argument of its own, as in `pgreel open -- psql -c 'table t'`.")
                 .into());
         }

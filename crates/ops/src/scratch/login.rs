@@ -110,7 +110,8 @@ impl Login {
 
     fn variables_with(&self, database: &str, more: &[&'static str]) -> [(&'static str, String); 5] {
         let setup = &self.server.setup;
-        let settings = session_settings(setup.programs.major).chain(["role=none"]).chain(more.iter().copied());
+        let settings =
+            session_settings(setup.programs.major).chain(["role=none"]).chain(more.iter().copied());
         let options: Vec<String> =
             settings.map(|setting| format!("--{}", setting.replace(' ', "\\ "))).collect();
         [

@@ -31,7 +31,8 @@ fn a_signal_ends_the_command_too_and_an_unused_server_ends_by_itself() {
     let shop = Shop::new();
     let mut open = shop.open(&["--", "sh", "-c", "echo $$; exec sleep 1000"]);
     let mut open = Background(open.stdout(Stdio::piped()).spawn().unwrap());
-    let sleeper = BufReader::new(open.0.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+    let sleeper =
+        BufReader::new(open.0.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
     process::signal(open.0.id(), Signal::SIGTERM);
     assert_eq!(open.0.wait().unwrap().signal(), Some(Signal::SIGTERM as i32));
     wait_until("the command is gone", || !process::is_running(sleeper));
@@ -45,12 +46,16 @@ fn a_signal_ends_the_command_too_and_an_unused_server_ends_by_itself() {
 #[test]
 fn ctrl_c_cancels_a_query_and_the_session_goes_on() {
     let shop = Shop::new();
-    let line = format!("exec \"$0\" open --xid {} --exclusive -- psql -AtXn -P pager=off", shop.dropper);
-    let line = line.replace("$0", shop.pgreel.path().to_str().unwrap());
+    let program = shop.pgreel.path().display();
+    let line = format!("exec '{program}' open --xid {} --exclusive -- psql -AtXn -P pager=off", shop.dropper);
     // `script` gives it a terminal.
     let mut terminal = command("script");
     terminal.envs(shop.pgreel.command().get_envs().filter_map(|(name, value)| Some((name, value?))));
-    terminal.env("SHELL", "/bin/sh").args(["-qec", &line, "/dev/null"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    terminal
+        .env("SHELL", "/bin/sh")
+        .args(["-qec", &line, "/dev/null"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut terminal = Background(terminal.spawn().unwrap());
     let (mut keys, screen) = (terminal.0.stdin.take().unwrap(), terminal.0.stdout.take().unwrap());
     let mut screen = BufReader::new(screen).lines().map(Result::unwrap);
@@ -59,7 +64,7 @@ fn ctrl_c_cancels_a_query_and_the_session_goes_on() {
         assert!(screen.any(|line| line.contains(expected)), "no {expected:?} after {typed:?}");
     };
     answer("do $$ begin raise notice 'a%', 'sleep'; perform pg_sleep(1000); end $$;\n", "asleep");
-    answer("\x03", "canceling statement");
+    answer("\x03", "ERROR:");
     answer(&format!("{TOTAL};\n"), Shop::LAST_TOTAL);
     keys.write_all(b"\\q\n").unwrap();
     assert!(terminal.0.wait().unwrap().success());

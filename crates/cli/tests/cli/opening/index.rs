@@ -38,7 +38,9 @@ fn verify_makes_an_index_that_is_absent_and_mends_one_that_is_wrong() {
     let shop = Shop::new();
     let (cluster, paths) = (shop.repo.stored_cluster(), shop.objects("index"));
     let segment_of = |at: usize| {
-        cluster.segment(SegmentName::parse(paths[at].file_name().unwrap().to_str().unwrap()).unwrap()).unwrap()
+        cluster
+            .segment(SegmentName::parse(paths[at].file_name().unwrap().to_str().unwrap()).unwrap())
+            .unwrap()
     };
     let read = |at| match cluster.index(segment_of(at)).unwrap() {
         StoredIndex::Present(index) => index,
@@ -60,7 +62,9 @@ fn verify_makes_an_index_that_is_absent_and_mends_one_that_is_wrong() {
     // Sound as an object, but with an omission.
     let mut forgetful = read(busy);
     forgetful.changes.forks.pop().unwrap();
-    cluster.store_index(segment_of(busy), &cluster.open_segment(segment_of(busy)).unwrap(), &forgetful).unwrap();
+    cluster
+        .store_index(segment_of(busy), &cluster.open_segment(segment_of(busy)).unwrap(), &forgetful)
+        .unwrap();
     shop.pgreel.run(["verify"]).success().stderr_has("does not fit its segment");
     assert_eq!(all(), as_archived);
 }

@@ -73,7 +73,9 @@ impl Shop {
     /// The repository's objects in a folder of the cluster, in the order of their names.
     fn objects(&self, folder: &str) -> Vec<PathBuf> {
         let mut found = files_under(&self.repo.root());
-        found.retain(|path| path.strip_prefix(self.repo.root()).unwrap().iter().nth(2) == Some(folder.as_ref()));
+        found.retain(|path| {
+            path.strip_prefix(self.repo.root()).unwrap().iter().nth(2) == Some(folder.as_ref())
+        });
         found.sort();
         found
     }
@@ -128,7 +130,8 @@ fn the_server_is_private_inert_and_stays_within_its_cache() {
 
     // Without checksums a scan sets hint bits, which must not fill the placeholders.
     assert_eq!(opened.sql(&format!("{TOTAL}; checkpoint; {TOTAL}")), [Shop::LAST_TOTAL; 2].join("\n"));
-    let file = opened.sql("select current_setting('data_directory') || '/' || pg_relation_filepath('orders')");
+    let file =
+        opened.sql("select current_setting('data_directory') || '/' || pg_relation_filepath('orders')");
     let placeholder = fs::metadata(file).unwrap();
     assert!(placeholder.len() > 8 << 20 && placeholder.blocks() == 0, "{placeholder:?}");
     let descriptors = fs::read_dir(format!("/proc/{}/fd", opened.pid())).unwrap();
@@ -144,13 +147,15 @@ fn no_rule_of_the_original_keeps_the_user_out() {
     let server = repo.archiving(&postgres).checksums(true).start();
     let space = repo.path("space");
     fs::create_dir(&space).unwrap();
-    server.sql(format!("create tablespace far location '{space}'; create database \"läden 1\" tablespace far"));
+    server
+        .sql(format!("create tablespace far location '{space}'; create database \"läden 1\" tablespace far"));
     server.sql_in("läden 1", "create table t as select 41 as n");
     repo.backup(&server, &[]);
     server.sql_in("läden 1", "update t set n = 42");
     let first = server.sql("select current_user");
     // A locale that this host lacks, as after a move to another.
-    fs::write(server.data_dir().join("postgresql.auto.conf"), "lc_time = 'xx_XX'\ndatestyle = 'German'").unwrap();
+    fs::write(server.data_dir().join("postgresql.auto.conf"), "lc_time = 'xx_XX'\ndatestyle = 'German'")
+        .unwrap();
     repo.backup(&server, &[]);
     server.sql(format!(
         "create role \"o'brien\" superuser login; alter database \"läden 1\" set statement_timeout = 1;
