@@ -1,14 +1,14 @@
 //! Results go to stdout; logs and progress to stderr.
 
 use std::fmt::{self, Display};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use pgreel_base::lock;
+use pgreel_base::{Error, ErrorKind, lock, refused};
 use serde::Serialize;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -70,7 +70,7 @@ impl<S: Subscriber> Layer<S> for Log {
 }
 
 /// Names come from servers and repositories, and must not be able to steer a terminal.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let escape =
         |c: char| if c.is_control() && c != '\n' { c.escape_debug().to_string() } else { c.to_string() };
     text.chars().map(escape).collect()
@@ -84,6 +84,65 @@ pub fn write(bytes: &[u8]) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write the result"),
     }
+}
+
+/// For a result of any size. Says whether the reader took all of it.
+pub fn stream(produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<bool> {
+    let mut stdout = BufWriter::with_capacity(1 << 16, Stdout { is_closed: false });
+    match produce(&mut stdout).and_then(|()| Ok(stdout.flush()?)) {
+        Err(_) if stdout.get_ref().is_closed => Ok(false),
+        produced => produced.map(|()| true),
+    }
+}
+
+/// Tells a reader that has gone from any other broken pipe.
+struct Stdout {
+    is_closed: bool,
+}
+
+impl Stdout {
+    fn attempt<T>(&mut self, step: impl FnOnce(&mut io::Stdout) -> io::Result<T>) -> io::Result<T> {
+        BAR.suspend(|| step(&mut io::stdout())).map_err(|error| {
+            self.is_closed |= error.kind() == io::ErrorKind::BrokenPipe;
+            io::Error::new(error.kind(), format!("cannot write the result: {error}"))
+        })
+    }
+}
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(|stdout| stdout.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.attempt(Write::flush)
+    }
+}
+
+/// Prints a script or a file, which is of no use unless it is read to its end.
+pub fn stream_whole(json: bool, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    if json {
+        return Err(refused!("this command has no JSON")
+            .with_hint("`pgreel diff --json` has a transaction's rows.")
+            .into());
+    }
+    match stream(produce)? {
+        true => Ok(()),
+        false => {
+            Err(Error::new(ErrorKind::Failed, "the program that reads the output stopped before its end")
+                .into())
+        }
+    }
+}
+
+/// Like [`report`] with `json`, for a result of any size.
+pub fn stream_json<T: Serialize>(value: &T) -> Result<()> {
+    let result = WithWarnings { value, warnings: std::mem::take(&mut *lock(&WARNINGS)) };
+    let print = |out: &mut dyn Write| {
+        serde_json::to_writer_pretty(&mut *out, &result)?;
+        Ok(writeln!(out)?)
+    };
+    stream(print).map(drop)
 }
 
 #[derive(Serialize)]
@@ -113,6 +172,11 @@ pub fn report<T: Serialize>(json: bool, value: &T, text: impl FnOnce(&T) -> Stri
     } else {
         write((text + "\n").as_bytes())
     }
+}
+
+/// A time in this host's zone.
+pub fn local(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S%.6f%:z").to_string()
 }
 
 pub fn bytes(count: u64) -> impl Display {

@@ -8,7 +8,8 @@ use postgres_protocol::message::frontend;
 
 use crate::connect::connect;
 use crate::session::{RawRow, Session};
-use crate::{ConnInfo, Result};
+use crate::wire::tag;
+use crate::{ConnInfo, Error, Result};
 
 /// The columns of a row as text, with `None` for NULL.
 pub type Row = Vec<Option<String>>;
@@ -60,6 +61,31 @@ impl Connection {
     /// Runs any number of statements, separated by semicolons, and returns the rows of them all.
     pub fn batch(&mut self, sql: &str) -> Result<Vec<Row>> {
         self.session.run(sql)?.into_iter().map(RawRow::into_text).collect()
+    }
+
+    /// Runs any number of `COPY … TO STDOUT`, and shows `visit` each row as it arrives. The statements and the rows are
+    /// in the session's `client_encoding`. If `visit` fails, the session is of no further use.
+    pub fn copy_out<E: From<Error>>(
+        &mut self,
+        sql: &[u8],
+        mut visit: impl FnMut(&[u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        self.session.start(|out| {
+            let len = i32::try_from(sql.len() + 5).map_err(|_| io::Error::other("it is too long"))?;
+            if sql.contains(&0) {
+                return Err(io::Error::other("it holds a zero byte"));
+            }
+            out.extend_from_slice(&[b"Q", &len.to_be_bytes()[..], sql, &[0]].concat());
+            Ok(())
+        })?;
+        loop {
+            match self.session.next()? {
+                tag::COPY_DATA => visit(self.session.wire.body())?,
+                tag::COPY_OUT_RESPONSE | tag::COPY_DONE | tag::COMMAND_COMPLETE => {}
+                tag::READY_FOR_QUERY => return Ok(()),
+                other => return Err(Error::unexpected(other, "a copy").into()),
+            }
+        }
     }
 }
 

@@ -8,10 +8,12 @@
 
 pub mod archive;
 pub mod backup;
+pub mod changes;
 pub mod check;
 pub mod clusters;
 pub mod drill;
 pub mod expire;
+pub mod extract;
 pub mod fetch;
 pub mod inspect;
 pub mod intake;
@@ -22,6 +24,7 @@ pub mod restore;
 pub mod setup;
 pub mod status;
 pub mod timeline;
+pub mod undo;
 pub mod verify;
 
 mod conf;
@@ -31,10 +34,14 @@ mod failure;
 mod releases;
 mod replay;
 mod scratch;
+mod script;
 mod session;
 mod text;
+mod typed_name;
+mod verbatim;
 mod wal_settings;
 
 pub use clusters::choose_cluster;
 pub use failure::describe;
 pub use text::shell_text;
+pub use typed_name::spelled_name;

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const JOBS: [&str; 13] = [
-    "archive", "backup", "check", "drill", "expire", "fetch", "inspect", "merge", "receive", "restore",
-    "setup", "status", "verify",
+const JOBS: [&str; 15] = [
+    "archive", "backup", "check", "drill", "expire", "extract", "fetch", "inspect", "merge", "receive",
+    "restore", "setup", "status", "undo", "verify",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

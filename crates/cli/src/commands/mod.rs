@@ -3,8 +3,10 @@
 mod backup;
 mod check;
 mod cluster;
+mod diff;
 mod drill;
 mod expire;
+mod extract;
 mod fetch;
 mod init;
 mod inspect;
@@ -19,6 +21,8 @@ mod restore;
 mod setup;
 mod status;
 mod timeline;
+mod transaction_flags;
+mod undo;
 mod verify;
 
 use std::process::ExitCode;
@@ -54,6 +58,12 @@ enum Command {
     Backup(backup::Args),
     /// Make a data directory that recovers to a point in time
     Restore(restore::Args),
+    /// Print SQL for psql that loads tables as they were, dropped ones too
+    Extract(extract::Args),
+    /// Show the rows that a transaction deleted, inserted and updated
+    Diff(diff::Args),
+    /// Print SQL for psql that puts back the rows that a transaction changed
+    Undo(undo::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
     /// Read everything back, and say what any damage costs
@@ -106,7 +116,7 @@ enum Wal {
     ///
     /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any other failure, which stops recovery.
     Fetch(fetch::Args),
-    /// List drops, truncations and mass changes, and how to recover to just before one
+    /// List drops, truncations and mass changes, and the commands that take one back
     Events(inspect::events::Args),
     /// Show where the WAL volume goes
     Stats(inspect::stats::Args),
@@ -141,7 +151,9 @@ impl Cli {
     pub fn is_quiet(&self) -> bool {
         let shows = matches!(
             self.command,
-            Command::Status(_) | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
+            Command::Status(_)
+                | Command::Diff(_)
+                | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
         );
         self.flags.quiet && !shows
     }
@@ -166,6 +178,9 @@ impl Cli {
             Command::Check(args) => check::run(settings, &args)?,
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
+            Command::Extract(args) => extract::run(settings, args)?,
+            Command::Diff(args) => diff::run(settings, args)?,
+            Command::Undo(args) => undo::run(settings, args)?,
             Command::Status(args) => status::run(settings, &args)?,
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,

@@ -25,6 +25,11 @@ impl Settings {
         Ok(named)
     }
 
+    /// The database that `-d` names.
+    pub fn database_flag(&self) -> Result<Option<String>> {
+        self.option_in_flag("dbname")
+    }
+
     pub fn server(&self) -> Result<ConnInfo> {
         let conninfo = self.conninfo().unwrap_or_default();
         let mut server = match self.server_flags()?.as_slice() {

@@ -6,6 +6,7 @@ use pgreel_ops::inspect::{Event, Extent, MANY_ROWS, NamedTable, Query, Source, V
 use pgreel_wal::Lsn;
 use serde::Serialize;
 
+use super::remedy::{self, Remedy};
 use super::{Scope, events_text};
 use crate::output::{self, Progress};
 use crate::settings::Settings;
@@ -38,6 +39,8 @@ pub(super) struct Listed {
     pub event: Event,
     /// The command that recovers to just before it, if one can.
     pub restore: Option<String>,
+    #[serde(flatten)]
+    pub remedy: Remedy,
 }
 
 /// What the text says besides the report.
@@ -62,7 +65,11 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let min_rows = query.min_rows.or(query.table.is_none().then_some(MANY_ROWS));
     let mut advice =
         Advice { accident: findings.likely_accident(), is_directory, min_rows, ..Advice::default() };
-    let events = findings.events.into_iter().map(|event| Listed { event, restore: None }).collect();
+    let events = findings
+        .events
+        .into_iter()
+        .map(|event| Listed { event, restore: None, remedy: Remedy::default() })
+        .collect();
     let mut report = Report { events, tables: findings.tables, archive: findings.extent };
     match is_directory {
         _ if report.events.is_empty() => {}
@@ -90,8 +97,9 @@ fn add_commands(
     advice: &mut Advice,
 ) -> Result<()> {
     let Some(mut recovery) = archive.recovery()? else { return Ok(()) };
-    let command = RestoreCommand::new(settings, archive);
-    for (index, Listed { event, restore }) in events.iter_mut().enumerate().rev() {
+    let program = program(settings, archive);
+    let command = RestoreCommand::new(&program, archive);
+    for (index, Listed { event, restore, .. }) in events.iter_mut().enumerate().rev() {
         let is_accident = advice.accident == Some(index);
         if is_accident || (settings.json() && recovery.may_reach(event.lsn)) {
             match recovery.judge(event.lsn)? {
@@ -106,30 +114,35 @@ fn add_commands(
             }
         }
     }
+    for transaction in events.chunk_by_mut(|a, b| a.event.lsn == b.event.lsn) {
+        remedy::prescribe(transaction, &program, archive.timeline());
+    }
     Ok(())
 }
 
-/// It names the cluster and the timeline, so that it means the same later. It writes only to new directories, so that
-/// it works beside the original.
+/// How every command begins. Each names the cluster and the timeline, so that it means the same later.
+fn program(settings: &Settings, source: &Source) -> String {
+    let flags = settings.given_flags();
+    let flags = flags.chunks(2).filter(|flag| flag[0] != "--cluster").flatten();
+    let flags: String = flags.map(|word| format!(" {}", pgreel_ops::shell_text(word))).collect();
+    format!("pgreel{flags} --cluster {}", source.identity().system_id)
+}
+
+/// It writes only to new directories, so that it works beside the original.
 struct RestoreCommand {
     beginning: String,
     directory: String,
 }
 
 impl RestoreCommand {
-    fn new(settings: &Settings, source: &Source) -> RestoreCommand {
-        let flags = settings.given_flags();
-        let flags = flags.chunks(2).filter(|flag| flag[0] != "--cluster").flatten();
-        let flags: String = flags.map(|word| format!(" {}", pgreel_ops::shell_text(word))).collect();
+    fn new(program: &str, source: &Source) -> RestoreCommand {
         let exists = |name: &str| Path::new(name).symlink_metadata().is_ok();
         let (mut directory, mut number) = ("restored".to_owned(), 1);
         while exists(&directory) || exists(&format!("{directory}-tablespace-1")) {
             number += 1;
             directory = format!("restored-{number}");
         }
-        let (cluster, timeline) = (source.identity().system_id, source.timeline());
-        let beginning =
-            format!("pgreel{flags} --cluster {cluster} restore {directory} --timeline {timeline}");
+        let beginning = format!("{program} restore {directory} --timeline {}", source.timeline());
         RestoreCommand { beginning, directory }
     }
 

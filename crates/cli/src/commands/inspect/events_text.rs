@@ -4,7 +4,7 @@ use pgreel_ops::inspect::{Event, EventKind, Extent, NamedTable};
 
 use super::events::{Advice, Listed, Report};
 use super::{name_or, relation, table};
-use crate::output::counted;
+use crate::output::{counted, local};
 
 pub(super) fn describe(report: &Report, advice: &Advice) -> String {
     let mut lines = Vec::new();
@@ -72,9 +72,20 @@ fn limits(extent: &Extent, is_directory: bool) -> Vec<String> {
     lines
 }
 
-fn recommendation(Listed { event, restore }: &Listed, extent: &Extent, advice: &Advice) -> Vec<String> {
+fn recommendation(
+    Listed { event, restore, remedy }: &Listed,
+    extent: &Extent,
+    advice: &Advice,
+) -> Vec<String> {
     let goal = format!("just before {} ({})", event.lsn, what_happened(&event.kind));
     let mut lines = Vec::new();
+    if let (Some(xid), Some(diff), Some(undo)) = (event.xid, &remedy.diff, &remedy.undo) {
+        lines.push(format!("To see the rows that transaction {xid} changed:\n  {diff}"));
+        lines.push(format!("To put them back, and keep all later work:\n  {undo}"));
+    }
+    if let Some(extract) = &remedy.extract {
+        lines.push(format!("To load what it removed or replaced, as it was just before:\n  {extract}"));
+    }
     if let Some(xid) = event.xid.filter(|_| event.prepared) {
         lines.push(format!(
             "Transaction {xid} was prepared, and keeps its locks in a restored copy. End it there with ROLLBACK PREPARED; \
@@ -109,10 +120,6 @@ fn named_table(table: &NamedTable) -> String {
         relation(&table.name),
         name_or(table.database.as_deref(), table.database_oid)
     )
-}
-
-fn local(time: jiff::Timestamp) -> String {
-    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S%.6f%:z").to_string()
 }
 
 fn row(event: &Event) -> Vec<String> {

@@ -3,6 +3,7 @@
 pub mod dump;
 pub mod events;
 mod events_text;
+mod remedy;
 pub mod stats;
 
 use std::path::PathBuf;

@@ -7,7 +7,6 @@ mod census;
 mod commit;
 mod finder;
 mod selection;
-mod typed_name;
 
 use pgreel_base::{Progress, Result};
 use pgreel_history::postgres_time;

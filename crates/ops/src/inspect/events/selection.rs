@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::Query;
 use super::census::{Census, RelationId};
-use super::typed_name::{Case, TypedName};
+use crate::typed_name::{Case, TypedName};
 
 /// A table that `--table` names. It has its latest name here.
 #[derive(Debug, Serialize)]

@@ -5,14 +5,14 @@ use std::borrow::Cow;
 /// PostgreSQL cuts a longer name short, also in a query.
 const LONGEST_NAME: usize = 63;
 
-pub(super) struct TypedName<'a> {
+pub(crate) struct TypedName<'a> {
     pub text: &'a str,
     /// Each reading has the object's own name last, after those of its schema and database, if any.
     readings: Vec<Vec<Cow<'a, str>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Case {
+pub(crate) enum Case {
     Exact,
     Ignored,
 }
@@ -34,6 +34,18 @@ impl<'a> TypedName<'a> {
         self.readings.last().and_then(|parts| parts.last()).map_or(self.text, |part| part)
     }
 
+    /// The `candidates` that it means. `names` gives those of a table's database, its schema and itself.
+    pub fn choose<'c, T>(&self, candidates: &'c [T], names: impl Fn(&'c T) -> [&'c str; 3]) -> Vec<&'c T> {
+        let meant = |case| {
+            let is_meant = |candidate: &&'c T| {
+                let [database, schema, name] = names(candidate);
+                self.means(&[Some(database), Some(schema)], name, case)
+            };
+            candidates.iter().filter(is_meant).collect::<Vec<_>>()
+        };
+        Some(meant(Case::Exact)).filter(|found| !found.is_empty()).unwrap_or_else(|| meant(Case::Ignored))
+    }
+
     /// `within` are the names of what holds the object, outermost first. One that is unknown may be the typed one.
     pub fn means(&self, within: &[Option<&str>], name: &str, case: Case) -> bool {
         let is_same = |typed: &str, stored: &str| {
@@ -51,8 +63,20 @@ impl<'a> TypedName<'a> {
     }
 }
 
+/// A table's name as a person would type it, with quotes only where [`TypedName`] could take it for another.
+pub fn spelled_name(schema: &str, name: &str) -> String {
+    let spell = |part: &str| {
+        let is_plain = |c: char| c.is_lowercase() || c.is_ascii_digit() || c == '_';
+        match part.chars().all(is_plain) {
+            true => part.to_owned(),
+            false => format!("\"{}\"", part.replace('"', "\"\"")),
+        }
+    };
+    format!("{}.{}", spell(schema), spell(name))
+}
+
 /// The parts of a qualified name, by SQL's rules for quotes and case.
-fn as_sql(text: &str) -> Option<Vec<Cow<'_, str>>> {
+pub(crate) fn as_sql(text: &str) -> Option<Vec<Cow<'_, str>>> {
     let (mut parts, mut rest) = (Vec::new(), text.trim().trim_end_matches(';'));
     loop {
         let part;
