@@ -38,5 +38,6 @@ mod support;
 mod tail;
 mod targets;
 mod timelines;
+mod undoing;
 mod verifying;
 mod windows;
