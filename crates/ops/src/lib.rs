@@ -35,6 +35,7 @@ mod releases;
 mod replay;
 mod scratch;
 mod script;
+mod seal;
 mod session;
 mod text;
 mod typed_name;
