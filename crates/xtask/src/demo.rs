@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pgreel_testkit::{Cluster, Pgreel, Postgres, Run, all_majors, command, process, scratch, wait_until};
 
 use crate::cargo;
 
-const CREATE: &str = "create table orders (id serial primary key, amount numeric, note text)";
+const CREATE: &str = "create table orders (id serial primary key, amount numeric(6, 2), note text)";
 const INSERT: &str =
-    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 100000) g";
+    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 20000) g";
+const LATER: &str = "insert into orders (amount) values (10), (20), (30)";
 const SUMMARY: &str = "select count(*), sum(amount), sum(hashtext(note)) from orders";
 
 pub fn run() -> Result<()> {
@@ -34,16 +35,32 @@ pub fn run() -> Result<()> {
     shell.sql(INSERT)?;
     shell.run("pgreel backup")?;
     shell.sql(INSERT)?;
-    let rows = shell.sql(SUMMARY)?;
+    let before = shell.sql(SUMMARY)?;
 
-    heading("The accident.");
+    heading("The accident: an UPDATE without its WHERE. Three more orders come in before anyone notices.");
+    shell.sql("update orders set amount = 0")?;
+    shell.sql(LATER)?;
+    primary.archive_now();
+
+    heading("Ask the archive what happened, and run the commands that it gives.");
+    let events = shell.run("pgreel wal events")?;
+    for command in [" diff --xid ", " undo --xid "] {
+        let line = events.lines().find(|line| line.contains(command));
+        shell.run(line.with_context(|| format!("`wal events` gave no{command}"))?.trim())?;
+    }
+    heading("The amounts are back, and the three later orders are kept.");
+    ensure!(shell.sql(&format!("{SUMMARY} where note is not null"))? == before, "the amounts are not back");
+    ensure!(shell.sql("select count(*), sum(amount) from orders where note is null")? == "3|60.00", "later orders are lost");
+    let rows = primary.sql(SUMMARY);
+
+    heading("A worse day: the table is dropped, and then the server is lost.");
     shell.sql("drop table orders")?;
     primary.archive_now();
     shell.run("pgreel status")?;
     primary.stop();
 
     heading("Ask the archive when it happened, and run the command that it ends with.");
-    let events = shell.run("pgreel wal events --table orders")?;
+    let events = shell.run("pgreel wal events")?;
     shell.run(events.lines().last().unwrap_or_default().trim())?;
     let _restored = Daemon(&dir.path().join("restored/postmaster.pid"));
     let options = format!("-k {} -c listen_addresses=", primary.dir().display());

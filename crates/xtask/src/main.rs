@@ -12,7 +12,7 @@ use std::process::ExitCode;
 const USAGE: &str = "\
 Usage: cargo xtask TASK [ARGS]
 
-  demo                  Archive, back up and restore a scratch server, showing each command
+  demo                  Archive, back up, undo an UPDATE and restore a scratch server, showing each command
   test [ARGS]           Run the tests; ARGS, such as a filter or `-p CRATE`, go to the test runner
   setup                 Only install what the tests need
   bench NAME [ARGS]     Run a benchmark beside its peers; `bench --help` lists them
