@@ -8,7 +8,8 @@ use super::Site;
 const DESCRIPTION: &str = "
     with c as (select * from pg_class where relnamespace = 'shop'::regnamespace and relkind <> 'v' and relname !~ '^old')
     select line from c, lateral (
-        select concat_ws(' ', relkind, relowner::regrole, relacl, reloptions, relrowsecurity, relreplident,
+        select concat_ws(' ', relkind, relowner::regrole, coalesce(relacl, acldefault(case relkind when 'S' then 's' else 'r' end::\"char\", relowner)),
+            reloptions, relrowsecurity, relreplident,
             pg_get_partkeydef(c.oid), pg_get_expr(relpartbound, c.oid), obj_description(c.oid),
             (select reloptions from pg_class t where t.oid = c.reltoastrelid))
         union all select concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull, attcollation, attidentity,

@@ -20,13 +20,13 @@ fn shop() -> Site {
     site
 }
 
-/// The words of each line, with `#` for a date, a time, a position or a system identifier.
+/// The words of each line, with `#` for a date, a time, a position, a path or a system identifier.
 fn pattern(text: &str) -> String {
     let word = |word| {
         let word: &str = word;
         let is_volatile = word.trim_start_matches('(').starts_with(|c: char| c.is_ascii_digit())
             && (word.len() > 15 || word.contains(['/', ':', '-']));
-        if is_volatile { "#" } else { word }
+        if is_volatile || word.starts_with('/') { "#" } else { word }
     };
     text.lines().map(|line| line.split_whitespace().map(word).collect::<Vec<_>>().join(" ") + "\n").collect()
 }
@@ -36,8 +36,11 @@ fn follow(site: &Site, page: &str, xids: &[(&str, &str)]) -> usize {
     let blocks = page.split("```console").skip(1).filter_map(|rest| rest.split("```").next());
     let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
     for step in &steps {
-        let real = |word| xids.iter().find(|(shown, _)| *shown == word).map_or(word, |(_, real)| real);
-        let step = step.split(' ').map(real).collect::<Vec<_>>().join(" ");
+        let words = step.split_inclusive([' ', '\n']).map(|word| match xids.iter().find(|it| it.0 == word.trim()) {
+            Some((shown, real)) => word.replace(shown, real),
+            None => word.to_owned(),
+        });
+        let step: String = words.collect();
         let (line, shown) = step.split_once('\n').unwrap_or((&step, ""));
         let outcome = site.shell(&format!("exec 2>&1; {line}"));
         assert_eq!(outcome.status.success(), !shown.contains("ERROR"), "{outcome}");

@@ -18,7 +18,7 @@ const FILLS: [&str; 8] = [
     "insert into sale select random() * 6, random() * 300, awkward() from generate_series(1, 60) \
      on conflict do nothing",
     "insert into refund select region, id from sale where # limit 20",
-    "insert into keyless select random() * 3, pick('a', 'b', null), '{}' from generate_series(1, 20)",
+    "insert into keyless select random() * 3, pick('a'::text, 'b', null), '{}' from generate_series(1, 20)",
     "insert into heir select random() * 3, awkward(), null from generate_series(1, 10)",
     "insert into \"Odd \"\"Types\"\"\" select o.* from (select odd() x from generate_series(1, 8) offset 0) s, lateral (select (x).*) o",
     "update customer set seat = id where #",

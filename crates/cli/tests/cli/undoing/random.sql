@@ -44,14 +44,14 @@ create table "Odd ""Types""" (
     c char(5), bits bit(3), p point, j json, jb jsonb, list text[], grid int[], span int4range, e mood, pair pair,
     ip inet, words tsvector, class regclass);
 create function odd() returns "Odd ""Types""" language sql as $$
-    select noise(1), pick('NaN', '-0', '-Infinity', 1e-300, random()), random()::real, pick(1.0, 1.00, 'NaN', null),
+    select noise(1), pick('NaN', '-0', '-Infinity', 1e-300::float8, random()), random()::real, pick(1.0, 1.00, 'NaN', null),
         pick(-1.5, 1e9)::money, pick(interval '-1 day +2 hours', '1 mon -1 sec', '24 hours', '1 day'),
         pick('infinity', now(), '0044-03-15 12:00 BC'), pick(date '2026-01-02', '-infinity'),
-        pick('\x005c0aff'::bytea, ''), pick('a', ' '), pick(b'101', null), point(random(), random()),
-        pick('{"a": 1,  "a": 2}', 'null')::json, pick('[1.0]', '[1.00]')::jsonb, array[awkward(), 'NULL', null],
-        pick('[0:1][2:2]={{1},{2}}', '{}')::int[], pick('empty', '[1,)')::int4range, pick('sad', 'so''so')::mood,
+        pick('\x005c0aff'::bytea, ''), pick('a'::text, ' '), pick(b'101', null), point(random(), random()),
+        pick('{"a": 1,  "a": 2}'::json, 'null'), pick('[1.0]'::jsonb, '[1.00]'), array[awkward(), 'NULL', null],
+        pick('[0:1][2:2]={{1},{2}}'::text, '{}')::int[], pick('empty'::int4range, '[1,)'), pick('sad'::mood, 'so''so'),
         pick(row(null, null)::pair, null, row(1, awkward())::pair), '::1/64'::inet, 'a:1 b'::tsvector,
-        pick('audit', 'sale')::regclass $$;
+        pick('audit'::regclass, 'sale') $$;
 
 -- Neither the past nor the script may depend on these.
 alter database postgres set datestyle = 'SQL, DMY';
