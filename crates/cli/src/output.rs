@@ -119,6 +119,16 @@ impl Write for Stdout {
     }
 }
 
+/// On a terminal, a script that ends with `commit` looks like work that is done.
+pub fn ensure_piped() -> Result<()> {
+    if io::stdout().is_terminal() {
+        return Err(refused!("this command prints SQL for psql, and changes nothing by itself")
+            .with_hint("add `| psql -X -d DATABASE` to run it, or `> FILE` to read it first.")
+            .into());
+    }
+    Ok(())
+}
+
 /// Prints a script or a file, which is of no use unless it is read to its end.
 pub fn stream_whole(json: bool, produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     if json {

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use pgreel_client::quote_literal;
 
-use crate::verbatim::{Charset, TEXT_SETTINGS, raw_bytes};
+use crate::verbatim::{Charset, SEARCH_PATH, TEXT_SETTINGS, raw_bytes};
 
 const BEGINNING: &str = "\
 \\set ON_ERROR_STOP on
@@ -14,7 +14,8 @@ const BEGINNING: &str = "\
 begin isolation level read committed;
 ";
 
-const SETTINGS: [&str; 7] = [
+const SETTINGS: [&str; 8] = [
+    "check_function_bodies = off",
     "array_nulls = on",
     "client_min_messages = notice",
     "statement_timeout = 0",
@@ -69,11 +70,14 @@ impl Script<'_> {
 
     /// Loads the lines that `rows` writes with [`line`](Self::line). `target` is a table and its columns.
     pub fn copy(&mut self, target: &str, rows: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        // The functions of checks and generated columns count on the path that the application has.
+        self.statement("set local search_path to default")?;
         self.statement(&format!("copy {target} from stdin"))?;
         self.is_copying = true;
         rows(self)?;
         self.is_copying = false;
-        self.text("\\.\n")
+        self.text("\\.\n")?;
+        self.statement(&format!("set local {SEARCH_PATH}"))
     }
 
     pub fn line(&mut self, line: &[u8]) -> Result<()> {

@@ -13,9 +13,12 @@ use pgreel_datadir::Encoding;
 
 use crate::past::Past;
 
+/// Names are printed with their schemas, and no user's function can stand in for one of PostgreSQL's.
+pub(crate) const SEARCH_PATH: &str = "search_path = pg_catalog, pg_temp";
+
 /// All that decides how a value is printed and read. The past and the script that loads its rows have the same.
 pub(crate) const TEXT_SETTINGS: [&str; 11] = [
-    "search_path = pg_catalog, pg_temp",
+    SEARCH_PATH,
     "standard_conforming_strings = on",
     "quote_all_identifiers = off",
     "row_security = off",

@@ -28,6 +28,9 @@ pub struct Args {
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
     crate::signals::exit_on_signal()?;
+    if !args.csv {
+        output::ensure_piped()?;
+    }
     output::stream_whole(settings.json(), |out| {
         let cluster = settings.cluster()?;
         let request = Request {

@@ -16,6 +16,7 @@ pub struct Args {
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
     crate::signals::exit_on_signal()?;
+    output::ensure_piped()?;
     output::stream_whole(settings.json(), |out| {
         let (history, changes) = args.transaction.request(settings)?;
         undo(&history, &Request { changes, skip_conflicts: args.skip_conflicts }, &Progress::new(), out)

@@ -213,7 +213,7 @@ fn redefinition(sides: &mut Sides, root: u32) -> Result<OtherChange> {
     );
     let before: Option<[String; 3]> = sides.on(Side::Before).rows(&sql)?.pop();
     let after = sides.on(Side::After).rows(&sql)?.pop();
-    let charset = &sides.on(Side::After).charset;
+    let charset = sides.charset();
     let [schema, name, _] = before.as_ref().or(after.as_ref()).cloned().unwrap_or_default();
     let (schema, name) = (charset.show(&schema), charset.show(&name));
     Ok(match before {

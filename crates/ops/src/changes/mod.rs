@@ -35,7 +35,7 @@ use commit::Commit;
 use footprint::Footprint;
 use lineage::Lineage;
 use pairing::Pairing;
-use sides::{Side, Sides};
+use sides::Sides;
 use spool::Spool;
 
 pub struct Request {
@@ -172,11 +172,17 @@ impl<'a> Comparison<'a> {
         &self.findings.others
     }
 
+    /// The tables whose rows can be compared, as a person would type them.
+    pub(crate) fn written_tables(&self) -> impl Iterator<Item = String> {
+        let (charset, tables) = (self.sides.charset(), self.findings.written.iter().map(|it| &it.table));
+        tables.map(|table| spelled_name(&charset.show(&table.schema), &charset.show(&table.name)))
+    }
+
     fn keep_named_tables(&mut self) -> Result<()> {
         if self.request.tables.is_empty() {
             return Ok(());
         }
-        let (xid, charset) = (self.request.xid, self.sides.on(Side::After).charset.clone());
+        let (xid, charset) = (self.request.xid, self.sides.charset().clone());
         let name_of = |table: &Table| [charset.show(&table.schema), charset.show(&table.name)];
         let Findings { written, others } = &mut self.findings;
         let redefined = others.iter().filter_map(|change| Some(change.table()?.map(String::from)));
@@ -226,7 +232,7 @@ impl<'a> Comparison<'a> {
         let Findings { written, others } = self.findings;
         let files = written.iter().flat_map(|it| it.files.iter().map(|(file, _)| (*file, it.table.oid)));
         let lineage = &Lineage::trace(footprint, &files.collect(), scratch)?;
-        let (mut spool, charset) = (Spool::new(scratch)?, self.sides.on(Side::After).charset.clone());
+        let (mut spool, charset) = (Spool::new(scratch)?, self.sides.charset().clone());
         let mut pairing =
             Pairing { sides: &mut self.sides, footprint, lineage, scratch, spool: &mut spool, progress };
         progress.begin("comparing rows", written.iter().map(|it| Pairing::bytes(footprint, it)).sum());

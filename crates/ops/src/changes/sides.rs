@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use rangemap::RangeSet;
 
-use crate::verbatim::Session;
+use crate::verbatim::{Charset, Session};
 
 /// So many blocks are compared at a time.
 const BATCH: u32 = 256;
@@ -29,6 +29,10 @@ pub(super) struct Sides {
 impl Sides {
     pub fn new(before: Session, after: Session) -> Sides {
         Sides { before, after }
+    }
+
+    pub fn charset(&self) -> &Charset {
+        &self.after.charset
     }
 
     pub fn on(&mut self, side: Side) -> &mut Session {

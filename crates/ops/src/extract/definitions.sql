@@ -29,9 +29,13 @@ original as (select * from tab where is_original),
 
 statement (step, rank, text) as (
     select 1, depth, format('call pg_temp.pgreel_make_room(%L, %L)', schema, name) from relation
+    union all
+    values (0, 0, 'call pg_temp.pgreel_provide(is_last_chance => false)'),
+        (4, 0, 'call pg_temp.pgreel_provide(is_last_chance => true)')
 
     union all
-    select 2, depth, format(E'create table %s (%s\n)%s%s%s%s', name,
+    select 2, depth, format(E'create %stable %s (%s\n)%s%s%s%s',
+        case when relpersistence = 'u' and relkind = 'r' then 'unlogged ' end, name,
         (select string_agg(format(E'\n    %I %s%s%s%s', attname, format_type(atttypid, atttypmod),
             ' collate ' || nullif(attcollation, typcollation)::regcollation,
             ' generated always as (' || expression || case attgenerated when 's' then ') stored' when 'v' then ') virtual' end,
@@ -59,9 +63,10 @@ statement (step, rank, text) as (
          from pg_options_to_table(attoptions))]) setting
     where setting is not null
 
-    -- The rows are loaded here. The name of an index is taken while the original exists, so a copy's get new ones.
+    -- The rows are loaded before step 10, and meet the checks as they come. The name of an index is taken while the
+    -- original exists, so a copy's get new ones.
     union all
-    select 10, (contype <> 'n')::int, format('alter table %s add %s%s', name,
+    select case when contype = 'c' and convalidated then 5 else 10 end, (contype <> 'n')::int, format('alter table %s add %s%s', name,
         case when is_original or contype in ('c', 'n') then format('constraint %I ', conname) end,
         pg_get_constraintdef(k.oid))
     from tab t join pg_constraint k on conrelid = t.oid and contype in ('n', 'c', 'p', 'u', 'x')
@@ -71,8 +76,11 @@ statement (step, rank, text) as (
         case when is_original then format('%I ', relname) end, table_name, definition)
     from idx where not is_constraint
 
+    -- From the top down, since a partition takes its identity columns from above and does not hand them on. A default
+    -- partition comes last, or it would be read again for each other one.
     union all
-    select 12, -t.depth, case when p.oid is not null then tie
+    select 12, 2 * t.depth + (pg_get_expr(relpartbound, t.oid) is not distinct from 'DEFAULT')::int,
+        case when p.oid is not null then tie
         else format('call pg_temp.pgreel_tie(%L, null, %L)', inhparent::regclass, tie) end
     from tab t join pg_inherits on inhrelid = t.oid left join member p on p.oid = inhparent,
     coalesce(p.name, inhparent::regclass::text) parent,
@@ -105,7 +113,7 @@ statement (step, rank, text) as (
     where attgenerated = '' and value is not null
 
     union all
-    select 16, 0, format('call pg_temp.pgreel_close(%L)', name) from relation
+    select 16, 0, format('call pg_temp.pgreel_close(''table'', %L)', name) from relation
 
     union all
     select 17, 0, format('comment on table %s is %L', name, description)

@@ -27,6 +27,8 @@ pub(super) enum Kind {
 pub(super) struct Member {
     pub oid: u32,
     pub kind: Kind,
+    /// Otherwise neither backups nor the WAL hold its contents.
+    pub is_logged: bool,
     /// How far it lies below a chosen table.
     pub depth: u32,
     pub bytes: u64,
@@ -40,6 +42,12 @@ pub(super) struct Member {
     pub columns: String,
     /// Without the generated ones.
     pub stored_columns: String,
+}
+
+impl Member {
+    pub fn has_rows(&self) -> bool {
+        self.kind == Kind::Table && self.is_logged
+    }
 }
 
 /// Parents come before their children, and each relation comes once.
@@ -64,36 +72,39 @@ pub(super) fn gather(session: &mut Session, tables: &[u32], form: &Form) -> Resu
          where relpersistence <> 't' order by depth, top, relname"
     ))?;
     let mut namer = Namer::new(session, form, tables, &rows)?;
-    let mut members = Vec::new();
+    let (mut members, mut lacks) = (Vec::new(), Vec::new());
     for [oid, top, depth, kind, persistence, bytes, schema, name, columns, stored_columns] in rows {
         let (oid, source) = (oid.parse()?, qualified(&schema, &name));
         let shown = crate::spelled_name(&session.charset.show(&schema), &session.charset.show(&name));
         let kind = match (kind.as_str(), form) {
             ("f", _) => {
-                tracing::warn!("{shown} is a foreign table, whose rows are kept elsewhere. It is left out");
+                lacks.push(refused!("{shown} is a foreign table, whose rows are kept elsewhere"));
+                continue;
+            }
+            ("m", Form::Original) => {
+                let lack = refused!("{shown} is a materialized view, whose rows only REFRESH can write");
+                lacks.push(lack.with_hint("--as NAME loads its rows into a table."));
                 continue;
             }
             ("p", _) => Kind::Partitioned,
-            _ if persistence == "u" => {
-                return Err(refused!(
-                    "{shown} is unlogged, so neither backups nor the WAL hold its contents"
-                )
-                .into());
-            }
-            ("m", Form::Original) => {
-                return Err(refused!("{shown} is a materialized view, whose rows only REFRESH can write")
-                    .with_hint(
-                        "--as NAME loads its rows into a table, and `pgreel open` shows its definition.",
-                    )
-                    .into());
-            }
             ("S", _) => Kind::Sequence,
             _ => Kind::Table,
         };
+        let is_logged = persistence != "u" || kind == Kind::Partitioned;
+        if !is_logged {
+            lacks.push(refused!("{shown} is unlogged, so neither backups nor the WAL hold its contents"));
+        }
         let (schema, name) = namer.name(top.parse()?, oid, schema, name);
         let (depth, bytes) = (depth.parse()?, bytes.parse().unwrap_or(0));
         let target = qualified(&schema, &name);
-        members.push(Member { oid, kind, depth, bytes, source, schema, target, columns, stored_columns });
+        members.push(Member { oid, kind, is_logged, depth, bytes, source, schema, target, columns, stored_columns });
+    }
+    // One such relation must not keep back the others that the same accident hit.
+    if !lacks.is_empty() && !members.iter().any(Member::has_rows) {
+        return Err(lacks.remove(0).into());
+    }
+    for lack in lacks {
+        tracing::warn!("{}. Those are left out", lack.message());
     }
     Ok(members)
 }

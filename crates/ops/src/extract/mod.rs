@@ -19,6 +19,7 @@ use crate::verbatim::Session;
 use members::{Kind, Member};
 
 const PROGRAM: &str = include_str!("program.sql");
+const NEEDS: &str = include_str!("needs.sql");
 const DEFINITIONS: &str = include_str!("definitions.sql");
 
 pub struct Request {
@@ -101,10 +102,19 @@ fn definitions(session: &mut Session, members: &[Member], is_original: bool) -> 
             it.depth
         )
     };
-    let statements = session.rows(&format!(
-        "with member (oid, schema, name, depth) as (values {}), form (is_original) as (values ({is_original})),\n{DEFINITIONS}",
+    let with = format!(
+        "with recursive member (oid, schema, name, depth) as (values {}), form (is_original) as (values ({is_original})),",
         members.iter().map(describe).collect::<Vec<_>>().join(", ")
-    ))?;
+    );
+    let mut before_rows = Vec::new();
+    for [kind, name, schema, finder, mut statements, sequence] in session.rows(&format!("{with}\n{NEEDS}"))? {
+        if !sequence.is_empty() {
+            statements += &format!(";\n{}", set_sequence(session, &sequence, &sequence)?);
+        }
+        let values = [kind, name, schema, finder, statements].map(|value| quote_literal(&value));
+        before_rows.push(format!("insert into pgreel_need values ({})", values.join(", ")));
+    }
+    let statements = session.rows(&format!("{with}\n{DEFINITIONS}"))?;
     let of = |wanted| statements.iter().filter(move |[part, _]| part == wanted).map(|[_, text]| text);
     for object in of("left out") {
         let object = session.charset.show(object);
@@ -112,8 +122,9 @@ fn definitions(session: &mut Session, members: &[Member], is_original: bool) -> 
             "{object} depended on the table and is not extracted. If it is gone too, `pgreel open` shows it"
         );
     }
+    before_rows.extend(of("before rows").cloned());
     Ok(Definitions {
-        before_rows: of("before rows").cloned().collect(),
+        before_rows,
         after_rows: of("after rows").cloned().collect(),
     })
 }
@@ -128,7 +139,7 @@ fn write_tables(
 ) -> Result<String> {
     definitions.before_rows.iter().try_for_each(|statement| script.statement(statement))?;
     for Member { source, target, stored_columns: columns, .. } in
-        members.iter().filter(|it| it.kind == Kind::Table)
+        members.iter().filter(|it| it.has_rows())
     {
         let list = if columns.is_empty() { String::new() } else { format!(" ({columns})") };
         script.copy(&format!("{target}{list}"), |script| {
@@ -139,13 +150,16 @@ fn write_tables(
         })?;
     }
     definitions.after_rows.iter().try_for_each(|statement| script.statement(statement))?;
-    for Member { source, target, .. } in members.iter().filter(|it| it.kind == Kind::Sequence) {
-        let [value, is_called] = session.row(&format!("select last_value, is_called from {source}"))?;
-        let name = quote_literal(target);
-        script.statement(&format!("call pg_temp.pgreel_set_sequence({name}, {value}, '{is_called}')"))?;
+    for Member { source, target, .. } in members.iter().filter(|it| it.kind == Kind::Sequence && it.is_logged) {
+        script.statement(&set_sequence(session, source, target)?)?;
     }
     let tops = members.iter().filter(|member| member.depth == 0);
     Ok(format!("call pg_temp.pgreel_finish({})", array(tops.map(|member| member.target.as_str()))))
+}
+
+fn set_sequence(session: &mut Session, source: &str, target: &str) -> Result<String> {
+    let [value, is_called] = session.row(&format!("select last_value, is_called from {source}"))?;
+    Ok(format!("call pg_temp.pgreel_set_sequence({}, {value}, '{is_called}')", quote_literal(target)))
 }
 
 fn write_csv(
@@ -158,7 +172,7 @@ fn write_csv(
     // Nothing is known of the bytes of such a database, so they cannot be converted.
     let encoding = if session.charset.name == "SQL_ASCII" { "SQL_ASCII" } else { "UTF8" };
     let header = (format!("{} where false", top.source), true);
-    let tables = members.iter().filter(|member| member.kind == Kind::Table);
+    let tables = members.iter().filter(|member| member.has_rows());
     for (source, is_header) in [header].into_iter().chain(tables.map(|member| (member.source.clone(), false)))
     {
         let options = format!("format csv, header {is_header}, encoding '{encoding}'");

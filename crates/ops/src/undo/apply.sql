@@ -1,3 +1,12 @@
+-- Writes to a live table. The functions of its checks, indexes and generated columns count on the path that the
+-- application has. The statement must call nothing but operators that match exactly.
+create or replace procedure pg_temp.pgreel_write(statement text, parameter bigint = null)
+language plpgsql set search_path from current as $$
+begin
+    set local search_path to default;
+    execute statement using parameter;
+end $$;
+
 -- Puts one table's rows back. Returns those that break a constraint, and is then to be rolled back.
 create or replace function pg_temp.pgreel_apply(t pgreel_table) returns setof pgreel_conflict language plpgsql as $$
 declare
@@ -22,13 +31,13 @@ begin
         t.stage, pg_temp.pgreel_list(t.tab, 'identity', ' or s.%2$s <> o.%2$s', '')) into changes_identity;
     if not changes_identity then
         begin
-            execute remove || ' and not s.is_update' using t.tab;
+            call pg_temp.pgreel_write(remove || ' and not s.is_update', t.tab);
             if assignments <> '' then
-                execute format(
+                call pg_temp.pgreel_write(format(
                     $sql$update %s t set %s from %3$s s, %3$s o, pgreel_match m where %4$s and o.n = s.n and o.side = 'old'$sql$,
-                    t.source, assignments, t.stage, is_matched) using t.tab;
+                    t.source, assignments, t.stage, is_matched), t.tab);
             end if;
-            execute inserts[1];
+            call pg_temp.pgreel_write(inserts[1]);
             return;
         exception when integrity_constraint_violation then
         end;
@@ -37,17 +46,17 @@ begin
     -- UPDATE can neither swap unique values nor set an identity. A writer that waited for a row which is deleted and
     -- inserted again would miss it, so writers wait for the table instead.
     execute format('lock table %s in exclusive mode', t.source);
-    execute remove using t.tab;
+    call pg_temp.pgreel_write(remove, t.tab);
     begin
-        execute inserts[2];
-        execute inserts[1];
+        call pg_temp.pgreel_write(inserts[2]);
+        call pg_temp.pgreel_write(inserts[1]);
         return;
     exception when integrity_constraint_violation then
     end;
 
     for change in execute format($sql$select n, is_update from %s where side = 'old' order by is_update desc, n$sql$, t.stage) loop
         begin
-            execute inserts[1 + change.is_update::int] || ' and n = $1' using change.n;
+            call pg_temp.pgreel_write(inserts[1 + change.is_update::int] || ' and n = $1', change.n);
         exception when integrity_constraint_violation then
             get stacked diagnostics detail = pg_exception_detail;
             return next row(t.tab, change.n, concat_ws('. ', 'cannot be put back: ' || sqlerrm, nullif(detail, '')))::pgreel_conflict;

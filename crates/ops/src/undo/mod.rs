@@ -40,7 +40,7 @@ pub fn undo(
     let is_tolerable =
         |change: &OtherChange| names_tables && matches!(change, OtherChange::TableAltered { .. });
     if !comparison.others().iter().all(is_tolerable) {
-        return Err(refusal(&comparison, names_tables).into());
+        return Err(refusal(&comparison).into());
     }
     for change in comparison.others() {
         tracing::warn!("transaction {xid} also {change}, which is not undone");
@@ -102,7 +102,7 @@ fn stage(script: &mut Script, changes: &Changes, number: usize, changed: &TableC
     })
 }
 
-fn refusal(comparison: &Comparison, names_tables: bool) -> Error {
+fn refusal(comparison: &Comparison) -> Error {
     let Transaction { xid, timeline, database, .. } = &comparison.transaction;
     let mut error = refused!("transaction {xid} did more than change rows, and undo takes back only that");
     for change in comparison.others() {
@@ -112,19 +112,21 @@ fn refusal(comparison: &Comparison, names_tables: bool) -> Error {
         OtherChange::TableReplaced { schema, name } => Some(shell_text(&spelled_name(schema, name))),
         _ => None,
     });
-    let target = format!("--xid {xid} --exclusive --timeline {timeline}");
-    let mut hint = match (replaced, database) {
+    let target = format!("--xid {xid} --timeline {timeline}");
+    let (mut hints, written) = (Vec::new(), comparison.written_tables());
+    let flags: String = written.map(|table| format!(" --table {}", shell_text(&table))).collect();
+    if !flags.is_empty() {
+        hints.push(format!("`pgreel undo {target}{flags}` puts back the rows, and leaves the rest."));
+    }
+    hints.push(match (replaced, database) {
         (Some(table), Some(database)) => format!(
-            "`pgreel extract --table {table} --database {} {target}` gives the table as it was. --as NAME loads it \
-             beside one that still exists.",
+            "`pgreel extract --table {table} --database {} {target} --exclusive` gives the table as it was. --as NAME \
+             loads it beside one that still exists.",
             shell_text(database)
         ),
         _ => format!(
-            "`pgreel extract --table NAME {target}` gives a table as it was, and `pgreel open {target}` all else."
+            "`pgreel extract --table NAME {target} --exclusive` gives a table as it was, and `pgreel open` all else."
         ),
-    };
-    if !names_tables {
-        hint += " `pgreel undo --table NAME` puts back the rows of a table that kept its columns and files.";
-    }
-    error.with_hint(hint)
+    });
+    error.with_hint(hints.join(" "))
 }

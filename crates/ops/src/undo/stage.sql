@@ -34,6 +34,10 @@ begin
             current_database()
             using hint = 'Name the database with psql -d.';
     end if;
+    if not has_parameter_privilege('session_replication_role', 'set') then
+        raise 'role "%" may not keep triggers and cascades from firing again', current_user
+            using hint = 'Run psql as a superuser, or GRANT SET ON PARAMETER session_replication_role to the owner of the tables.';
+    end if;
 end $$;
 
 create or replace procedure pg_temp.pgreel_stage(

@@ -44,9 +44,11 @@ pub(super) fn write(changes: &Changes, all: bool, out: &mut dyn Write) -> Result
     if !changes.others.is_empty() {
         print("\nIt made changes that cannot be shown as rows:".into())?;
         changes.others.iter().try_for_each(|change| print(format!("  it {change}")))?;
-        print(format!(
-            "`pgreel extract --table NAME --xid {xid} --exclusive` gives a table as it was before."
-        ))?;
+        let command = match changes.others.iter().any(|change| change.table().is_some()) {
+            true => "extract --table NAME",
+            false => "open",
+        };
+        print(format!("`pgreel {command} --xid {xid} --exclusive` gives what was there before."))?;
     } else if changes.tables.is_empty() {
         print("It left every row as it was. The WAL does not hold the rows of unlogged tables.".into())?;
     }

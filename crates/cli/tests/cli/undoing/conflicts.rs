@@ -1,6 +1,6 @@
 //! `undo` leaves later work alone.
 
-use pgreel_testkit::newest;
+use pgreel_testkit::{Run, newest};
 use serde_json::json;
 
 use super::Site;
@@ -124,4 +124,26 @@ fn a_long_prepared_transaction_is_found_whole_or_not_at_all() {
 
     std::fs::remove_file(site.repo.object(&first)).unwrap();
     site.pgreel.run(["diff", "--xid", &xid]).code(1).stderr_has("may have begun before the WAL that is archived");
+}
+
+#[test]
+fn an_owner_with_one_privilege_can_undo_and_the_tables_functions_find_their_helpers() {
+    let site = Site::new(
+        &newest(),
+        "create role owner login; grant create on schema public to owner; set role owner;
+         create function helper(v text) returns text immutable language plpgsql as 'begin return upper(v); end';
+         create function loud(v text) returns text immutable language plpgsql as 'begin return helper(v); end';
+         create domain word as text check (loud(value) <> '');
+         create table t (id int primary key, v word check (loud(v) <> 'X'), w text generated always as (loud(v)) stored);
+         insert into t values (1, 'a'), (2, 'b');
+         create function format(text, regclass, text) returns text language plpgsql as $$begin raise 'called'; end$$",
+    );
+    let xid = site.commit("update t set v = 'bad' where id = 1; delete from t where id = 2");
+    let script = site.script(&["undo", "--xid", &xid]);
+    let as_owner = || site.server.psql("postgres").args(["-U", "owner"]).input(&script).outcome();
+    as_owner().code(3).stderr_has("GRANT SET ON PARAMETER");
+    site.sql("grant set on parameter session_replication_role to owner");
+    as_owner().success();
+    site.load(&site.script(&["extract", "--table", "t", "--as", "old", "--xid", &xid, "--exclusive"])).success();
+    assert_eq!([site.rows("t"), site.rows("old")], ["(1,a,A) (2,b,B)"; 2]);
 }

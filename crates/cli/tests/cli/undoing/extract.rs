@@ -65,6 +65,28 @@ fn dropped_tables_come_back_with_all_that_belonged_to_them(postgres: &Postgres) 
     assert_is_back(&before);
 }
 
+test_each_major!(the_tables_of_a_dropped_schema_come_back_with_what_they_were_made_from);
+fn the_tables_of_a_dropped_schema_come_back_with_what_they_were_made_from(postgres: &Postgres) {
+    let site = Site::new(postgres, include_str!("schema.sql"));
+    let state = || {
+        let others = site.sql(
+            "select pg_get_functiondef(oid), proowner::regrole, coalesce(proacl, acldefault('f', proowner)) @> '=X/owner',
+                 has_function_privilege('clerk', oid, 'execute')
+             from pg_proc where proowner = 'owner'::regrole order by proname;
+             select enum_range(null::shop.mood), pg_get_constraintdef(oid) from pg_constraint where conname = 'positive';
+             select relpersistence from pg_class where relname = 'cache'",
+        );
+        (site.sql(DESCRIPTION), others, site.rows("shop.t"))
+    };
+    let before = state();
+    site.sql("create materialized view shop.summary as table shop.t; alter default privileges grant execute on functions to clerk");
+    site.commit("drop schema shop cascade");
+    let loaded = site.shell(&site.advice("extract", &[])).success().stderr_has("type shop.mood was missing");
+    loaded.stderr_has("shop.cache is unlogged").stderr_has("shop.summary is a materialized view");
+    assert_eq!(state(), before);
+    assert_eq!(site.sql("insert into shop.t (name) values ('B') returning id > 500, n; select to_regtype('shop.unused')"), "t|8");
+}
+
 #[test]
 fn a_name_must_mean_one_table_that_has_rows() {
     let site = Site::new(

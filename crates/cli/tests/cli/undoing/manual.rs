@@ -42,9 +42,12 @@ fn follow(site: &Site, page: &str, xids: &[(&str, &str)]) -> usize {
         });
         let step: String = words.collect();
         let (line, shown) = step.split_once('\n').unwrap_or((&step, ""));
-        let outcome = site.shell(&format!("exec 2>&1; {line}"));
+        let outcome = site.shell(line);
         assert_eq!(outcome.status.success(), !shown.contains("ERROR"), "{outcome}");
-        let (printed, shown) = (pattern(&outcome.stdout), pattern(shown));
+        // The manual shows the server's messages and the result, and leaves out pgreel's log.
+        let messages = outcome.stderr.split_inclusive('\n').filter(|line| line.contains(":  "));
+        let printed = pattern(&(messages.collect::<String>() + &outcome.stdout));
+        let shown = pattern(shown);
         let (mut rest, mut parts) = (printed.as_str(), shown.split("...\n"));
         rest = rest.strip_prefix(parts.next().unwrap()).unwrap_or_else(|| panic!("{shown}{outcome}"));
         for part in parts {

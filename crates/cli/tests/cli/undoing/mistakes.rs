@@ -26,6 +26,11 @@ fn an_id_that_is_no_committed_change_is_explained() {
     refused(&[&xid, "--table", "t"]).stderr_has("could mean a.t, b.t");
     refused(&[&xid, "--table", "quiet"]).stderr_has("It changed a.t, b.t");
     site.pgreel.run(["undo", "--xid", &xid, "--json"]).code(1).stdout_has("has no JSON");
+    for args in [["undo", "--xid", &xid], ["extract", "--table", "a.t"]] {
+        let terminal = std::fs::File::options().read(true).write(true).open("/dev/ptmx").unwrap();
+        let output = site.pgreel.command().args(args).stdout(terminal).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("add `| psql"), "{output:?}");
+    }
     site.undo(&xid, &["--table", "B.T"]).success();
     assert_eq!((site.rows("a.t"), site.rows("b.t")), ("(1)".into(), String::new()));
 }
@@ -56,6 +61,7 @@ fn what_is_not_a_change_to_rows_is_said_and_refused() {
     assert_eq!((&diff["other_changes"], diff["tables"].as_array().unwrap().len()), (&expected, 1));
 
     let refused = site.pgreel.run(["undo", "--xid", &xid]).code(1).stderr_has("It created public.made.");
+    let refused = refused.stderr_has("--table public.indexed` puts back the rows");
     assert_eq!(refused.stderr_has("`pgreel extract --table public.emptied --database postgres").stdout, "");
     site.pgreel.run(["undo", "--xid", &xid, "--table", "widened"]).code(1).stderr_has("extract --table public.widened");
     site.undo(&xid, &["--table", "indexed"]).success();

@@ -41,7 +41,7 @@ impl Site {
     fn commit(&self, statements: &str) -> String {
         let output = self.sql(format!("begin; {statements}; select pg_current_xact_id(); commit"));
         self.server.archive_now();
-        output.lines().last().unwrap().to_owned()
+        output.lines().last().unwrap_or_else(|| panic!("no id after {statements}")).to_owned()
     }
 
     #[track_caller]

@@ -47,7 +47,7 @@ const CHANGES: [&str; 24] = [
     "update keyless set n = n + 1 where #",
     "update keyless set n = n where #",
     "delete from keyless where #",
-    "copy keyless (n, note) from stdin;\n1\ta\n1\ta\n2\t\\N\n\\.\n",
+    "copy keyless (n, note) from stdin;\n1\ta\n1\ta\n2\t\\N\n\\.\nselect",
     "update \"Odd \"\"Types\"\"\" set (f, n, i, jb, pair) = (select f, n, i, jb, pair from odd() where \"the key\" is not null) where #",
     "update \"Odd \"\"Types\"\"\" set \"the key\" = noise(1) || coalesce(awkward(), '') where #",
     "delete from \"Odd \"\"Types\"\"\" where #",
@@ -139,7 +139,7 @@ fn diff_equals_a_full_comparison_and_undo_gives_the_rows_of_before(postgres: &Po
     let (mut random, fill) = (Rng::with_seed(seed), FILLS.join(";").replace('#', "random() < 0.7"));
     let site = Site::new(postgres, &format!("{} select setseed(0); {fill}; {fill}", include_str!("random.sql")));
     if postgres.major() >= 18 {
-        site.sql("alter table orders add halved numeric generated always as (amount / 2) virtual");
+        site.sql("alter table orders add halved bigint generated always as (id / 2) virtual");
     }
     let mut changed_rows = 0;
     for round in 0..number("PGREEL_TEST_ROUNDS").unwrap_or(4) {
