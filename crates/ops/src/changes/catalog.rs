@@ -131,13 +131,19 @@ pub(super) fn examine(sides: &mut Sides, footprint: &Footprint) -> Result<Findin
             files.entry(root.parse()?).or_default().push((file, name));
             continue;
         }
-        let mut relations = BTreeSet::new();
-        sides.subtract(&name, blocks, &[relation_of(&name)], |side, _, line| {
-            if let Some(oid) = columns(line).next().filter(|&oid| oid != b"\\N") {
-                relations.insert((side == Side::After, str::from_utf8(oid)?.parse::<u32>()?));
+        // A row that ends as it began cancels out, as when a trigger is disabled and enabled again.
+        let mut rows = BTreeMap::new();
+        sides.subtract(&name, blocks, &relation_and_content(&name), |side, _, line| {
+            let mut values = columns(line);
+            let Some(oid) = values.next().filter(|&oid| oid != b"\\N") else { return Ok(()) };
+            let (oid, content) = (str::from_utf8(oid)?.parse::<u32>()?, values.next().map(<[u8]>::to_vec));
+            let key = (oid, content);
+            if key.1.is_none() || rows.remove(&key).is_none() {
+                rows.insert(key, side == Side::After);
             }
             Ok(())
         })?;
+        let relations: BTreeSet<_> = rows.into_iter().map(|((oid, _), is_after)| (is_after, oid)).collect();
         for (is_after, oid) in relations {
             match owner(sides.on(if is_after { Side::After } else { Side::Before }), oid)? {
                 Owner::Table(root) => _ = redefined.insert(root),
@@ -161,12 +167,15 @@ pub(super) fn examine(sides: &mut Sides, footprint: &Footprint) -> Result<Findin
     Ok(Findings { written, others })
 }
 
-/// The relation that a row of this catalog belongs to, or zero. NULL for the schemas of temporary tables.
-fn relation_of(catalog: &str) -> String {
+/// What to select of a catalog's row: the relation that it belongs to, with a hash of the row; or else zero, or NULL
+/// for what is temporary.
+fn relation_and_content(catalog: &str) -> Vec<String> {
+    let unless_temporary = |schema: &str| format!("case when {schema} !~ '^pg_(toast_)?temp_' then 0 end");
     match PARTS_OF_RELATIONS.iter().find(|(known, _)| *known == catalog) {
-        Some((_, relation)) => (*relation).into(),
-        None if catalog == "pg_namespace" => "case when t.nspname !~ '^pg_(toast_)?temp_' then 0 end".into(),
-        None => "0".into(),
+        Some((_, relation)) => vec![(*relation).into(), "sha256(textsend(t::text))".into()],
+        None if catalog == "pg_namespace" => vec![unless_temporary("t.nspname")],
+        None if catalog == "pg_proc" => vec![unless_temporary("t.pronamespace::regnamespace::text")],
+        None => vec!["0".into()],
     }
 }
 

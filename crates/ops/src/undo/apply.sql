@@ -1,10 +1,28 @@
 -- Writes to a live table. The functions of its checks, indexes and generated columns count on the path that the
 -- application has. The statement must call nothing but operators that match exactly.
-create or replace procedure pg_temp.pgreel_write(statement text, parameter bigint = null)
+create or replace procedure pg_temp.pgreel_write(statement text, tab int = null)
 language plpgsql set search_path from current as $$
 begin
     set local search_path to default;
-    execute statement using parameter;
+    execute statement using tab;
+end $$;
+
+-- Inserts the rows of some changes, and returns those that break a constraint. Halving finds them without spending a
+-- transaction id on every row.
+create or replace function pg_temp.pgreel_insert(tab int, statement text, first bigint, last bigint)
+returns setof pgreel_conflict language plpgsql as $$
+declare
+    detail text;
+begin
+    call pg_temp.pgreel_write(format('%s and n between %s and %s', statement, first, last));
+exception when integrity_constraint_violation then
+    if first < last then
+        return query select * from pg_temp.pgreel_insert(tab, statement, first, (first + last) / 2);
+        return query select * from pg_temp.pgreel_insert(tab, statement, (first + last) / 2 + 1, last);
+    else
+        get stacked diagnostics detail = pg_exception_detail;
+        return next row(tab, first, concat_ws('. ', 'cannot be put back: ' || sqlerrm, nullif(detail, '')))::pgreel_conflict;
+    end if;
 end $$;
 
 -- Puts one table's rows back. Returns those that break a constraint, and is then to be rolled back.
@@ -22,8 +40,7 @@ declare
         from unnest(array['compared', 'written']) role);
     assignments text = pg_temp.pgreel_list(t.tab, 'updated', '%1$I = o.%2$s');
     changes_identity bool;
-    change record;
-    detail text;
+    last_change bigint;
 begin
     execute format(
         $sql$select exists (select from %1$s s join %1$s o using (n)
@@ -47,20 +64,9 @@ begin
     -- inserted again would miss it, so writers wait for the table instead.
     execute format('lock table %s in exclusive mode', t.source);
     call pg_temp.pgreel_write(remove, t.tab);
-    begin
-        call pg_temp.pgreel_write(inserts[2]);
-        call pg_temp.pgreel_write(inserts[1]);
-        return;
-    exception when integrity_constraint_violation then
-    end;
-
-    for change in execute format($sql$select n, is_update from %s where side = 'old' order by is_update desc, n$sql$, t.stage) loop
-        begin
-            call pg_temp.pgreel_write(inserts[1 + change.is_update::int] || ' and n = $1', change.n);
-        exception when integrity_constraint_violation then
-            get stacked diagnostics detail = pg_exception_detail;
-            return next row(t.tab, change.n, concat_ws('. ', 'cannot be put back: ' || sqlerrm, nullif(detail, '')))::pgreel_conflict;
-        end;
+    execute format('select coalesce(max(n), 0) from %s', t.stage) into last_change;
+    for kind in reverse 2..1 loop
+        return query select * from pg_temp.pgreel_insert(t.tab, inserts[kind], 1, last_change);
     end loop;
 end $$;
 

@@ -147,3 +147,17 @@ fn an_owner_with_one_privilege_can_undo_and_the_tables_functions_find_their_help
     site.load(&site.script(&["extract", "--table", "t", "--as", "old", "--xid", &xid, "--exclusive"])).success();
     assert_eq!([site.rows("t"), site.rows("old")], ["(1,a,A) (2,b,B)"; 2]);
 }
+
+#[test]
+fn an_undo_can_be_undone() {
+    let site = Site::new(
+        &newest(),
+        "create table t (id int primary key, code int unique deferrable); insert into t values (1, 1), (2, 2)",
+    );
+    site.undo(&site.commit("delete from t where id = 1; update t set code = 1"), &[]).success();
+    assert_eq!(site.rows("t"), "(1,1) (2,2)");
+    site.server.archive_now();
+    let events = site.pgreel.json(["wal", "events", "--table", "t"]);
+    site.undo(&events["events"].as_array().unwrap().last().unwrap()["xid"].to_string(), &[]).success();
+    assert_eq!(site.rows("t"), "(2,1)");
+}
