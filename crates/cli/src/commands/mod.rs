@@ -13,6 +13,7 @@ mod inspect;
 mod keys;
 mod merge;
 mod module;
+mod open;
 mod pack;
 mod past_flags;
 mod push;
@@ -58,6 +59,8 @@ enum Command {
     Backup(backup::Args),
     /// Make a data directory that recovers to a point in time
     Restore(restore::Args),
+    /// Query the database as it was at a point in time, without a restore
+    Open(open::Args),
     /// Print SQL for psql that loads tables as they were, dropped ones too
     Extract(extract::Args),
     /// Show the rows that a transaction deleted, inserted and updated
@@ -103,6 +106,9 @@ enum Command {
     /// The recovery_end_command of a restored server
     #[command(hide = true)]
     ForgetRecovery,
+    /// Clear a scratch directory once its process has ended
+    #[command(hide = true)]
+    ClearScratch { directory: std::path::PathBuf },
     /// Write the manual pages into a directory
     #[command(hide = true)]
     Man { directory: std::path::PathBuf },
@@ -152,6 +158,7 @@ impl Cli {
         let shows = matches!(
             self.command,
             Command::Status(_)
+                | Command::Open(_)
                 | Command::Diff(_)
                 | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
         );
@@ -159,6 +166,10 @@ impl Cli {
     }
 
     pub fn run(self) -> Result<ExitCode> {
+        if let Command::ClearScratch { directory } = &self.command {
+            pgreel_ops::past::clear_scratch_once_abandoned(directory);
+            return Ok(ExitCode::SUCCESS);
+        }
         let purpose = match self.command {
             Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
                 Purpose::Archive
@@ -178,6 +189,7 @@ impl Cli {
             Command::Check(args) => check::run(settings, &args)?,
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
+            Command::Open(args) => return open::run(settings, args),
             Command::Extract(args) => extract::run(settings, args)?,
             Command::Diff(args) => diff::run(settings, args)?,
             Command::Undo(args) => undo::run(settings, args)?,
@@ -196,7 +208,7 @@ impl Cli {
             Command::Wal(Wal::Dump(args)) => inspect::dump::run(settings, args)?,
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
-            Command::Wal(Wal::Worker) => {}
+            Command::Wal(Wal::Worker) | Command::ClearScratch { .. } => {}
             Command::Cluster(command) => cluster::run(settings, &command)?,
             Command::Timeline(command) => timeline::run(settings, &command)?,
             Command::Module(command) => module::run(settings, command)?,

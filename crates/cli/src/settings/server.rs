@@ -30,6 +30,11 @@ impl Settings {
         self.option_in_flag("dbname")
     }
 
+    /// The database that a flag, a variable or the settings file names.
+    pub fn named_database(&self) -> Result<Option<String>> {
+        Ok(ConnInfo::resolve(self.conninfo())?.dbname().map(str::to_owned))
+    }
+
     pub fn server(&self) -> Result<ConnInfo> {
         let conninfo = self.conninfo().unwrap_or_default();
         let mut server = match self.server_flags()?.as_slice() {

@@ -139,8 +139,11 @@ impl<'a> Comparison<'a> {
         progress: &dyn Progress,
     ) -> Result<Comparison<'a>> {
         let commit = Commit::find(history, request.xid, request.timeline)?;
-        let before = Past::open(history, &commit.before, &request.host, progress)?;
-        let after = Past::open(history, &commit.after, &request.host, progress)?;
+        commit.before.warn(history)?;
+        let past::Request { memory, cache, .. } = request.host;
+        let half = past::Request { memory: memory / 2, cache: cache / 2, ..request.host.clone() };
+        let before = Past::open(history, &commit.before, &half, progress)?;
+        let after = Past::open(history, &commit.after, &half, progress)?;
         let footprint = Footprint::read(&commit, &request.host.scratch, progress)?;
         let database = match footprint.database() {
             Some(oid) => {

@@ -61,6 +61,7 @@ pub fn extract(
         _ => {}
     }
     let plan = Plan::make(history, &request.goal)?;
+    plan.warn(history)?;
     let past = Past::open(history, &plan, &request.host, progress)?;
     let (database, tables) = choice::choose(&past, request)?;
     let mut session = Session::open(&past, &database)?;

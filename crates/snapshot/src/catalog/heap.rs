@@ -1,5 +1,7 @@
 //! Rows as heap pages hold them, and as heap records change them.
 
+use std::ops::Range;
+
 use pgreel_datadir::page::{self, HEADER_SIZE, Page};
 use pgreel_wal::typed::heap::{DELETE, HOT_UPDATE, IN_PLACE, INSERT, KIND_MASK, UPDATE};
 use pgreel_wal::{Block, Record, Rmgr, Xid};
@@ -42,29 +44,69 @@ const XMIN_COMMITTED: u16 = 0x0100;
 const XMIN_ABORTED: u16 = 0x0200;
 const XMAX_COMMITTED: u16 = 0x0400;
 const XMAX_ABORTED: u16 = 0x0800;
+const XMAX_IS_MULTI: u16 = 0x1000;
 
-/// Each tuple of a heap page, with its item number and the transaction that wrote it.
-pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+/// Each tuple's item number and header, and where its columns are.
+fn places(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Range<usize>)> {
     let pointers = page.get(HEADER_SIZE..page::header(page).lower.get().into()).unwrap_or_default();
     (1..).zip(pointers.as_chunks().0).filter_map(|(item, &pointer)| {
         let pointer = u32::from_le_bytes(pointer) as usize;
         let (offset, is_normal, len) = (pointer & 0x7FFF, pointer >> 15 & 3 == 1, pointer >> 17);
         let tuple = page.get(offset..offset + len).filter(|_| is_normal)?;
         let (header, _) = TupleHeader::ref_from_prefix(tuple).ok()?;
-        let flags = header.logged.flags.get();
-        let state = match flags {
-            _ if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
-            _ if header.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
-            _ if flags & XMAX_COMMITTED != 0 => State::Dead,
-            _ => State::Doubtful,
-        };
-        Some((
-            item,
-            Xid(header.xmin.get()),
-            state,
-            Row(tuple.get(header.logged.data_offset.into()..)?.into()),
-        ))
+        let start = usize::from(header.logged.data_offset);
+        (start <= len).then_some((item, header, offset + start..offset + len))
     })
+}
+
+fn stored_tuples(page: &Page) -> impl Iterator<Item = (u16, &TupleHeader, Row)> {
+    places(page).map(|(item, header, columns)| (item, header, Row(page[columns].into())))
+}
+
+/// Lets `edit` change each tuple of a page, but not its length. Says whether it changed any.
+pub fn edit_rows(page: &mut Page, mut edit: impl FnMut(&mut Row)) -> bool {
+    let before = *page;
+    for (_, _, columns) in places(&before) {
+        let mut row = Row(before[columns.clone()].into());
+        edit(&mut row);
+        page[columns].copy_from_slice(&row.0);
+    }
+    *page != before
+}
+
+impl TupleHeader {
+    fn state(&self) -> State {
+        match self.logged.flags.get() {
+            flags if flags & (XMIN_COMMITTED | XMIN_ABORTED) == XMIN_ABORTED => State::Dead,
+            flags if self.xmax == 0 || flags & (XMAX_ABORTED | XMAX_LOCK_ONLY) != 0 => State::Live,
+            flags if flags & XMAX_COMMITTED != 0 => State::Dead,
+            _ => State::Doubtful,
+        }
+    }
+}
+
+/// Each tuple of a heap page, with its item number and the transaction that wrote it.
+pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
+    stored_tuples(page).map(|(item, header, row)| (item, Xid(header.xmin.get()), header.state(), row))
+}
+
+/// The rows that a query sees, but for any that was updated while another transaction had a lock on it.
+pub fn visible_rows<E>(
+    page: &Page,
+    mut has_committed: impl FnMut(Xid) -> Result<bool, E>,
+) -> Result<Vec<Row>, E> {
+    let mut rows = Vec::new();
+    for (_, header, row) in stored_tuples(page) {
+        let flags = header.logged.flags.get();
+        let is_removed = match header.state() {
+            State::Doubtful => flags & XMAX_IS_MULTI != 0 || has_committed(Xid(header.xmax.get()))?,
+            state => state == State::Dead,
+        };
+        if !is_removed && (flags & XMIN_COMMITTED != 0 || has_committed(Xid(header.xmin.get()))?) {
+            rows.push(row);
+        }
+    }
+    Ok(rows)
 }
 
 #[derive(FromBytes, KnownLayout, Immutable, Unaligned)]
