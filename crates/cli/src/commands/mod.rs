@@ -3,8 +3,10 @@
 mod backup;
 mod check;
 mod cluster;
+mod diff;
 mod drill;
 mod expire;
+mod extract;
 mod fetch;
 mod init;
 mod inspect;
@@ -20,6 +22,8 @@ mod restore;
 mod setup;
 mod status;
 mod timeline;
+mod transaction_flags;
+mod undo;
 mod verify;
 
 use std::process::ExitCode;
@@ -57,6 +61,12 @@ enum Command {
     Restore(restore::Args),
     /// Query the database as it was at a point in time, without a restore
     Open(open::Args),
+    /// Print SQL for psql that loads tables as they were, dropped ones too
+    Extract(extract::Args),
+    /// Show the rows that a transaction deleted, inserted and updated
+    Diff(diff::Args),
+    /// Print SQL for psql that puts back the rows that a transaction changed
+    Undo(undo::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
     /// Read everything back, and say what any damage costs
@@ -112,7 +122,7 @@ enum Wal {
     ///
     /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any other failure, which stops recovery.
     Fetch(fetch::Args),
-    /// List drops, truncations and mass changes, and how to recover to just before one
+    /// List drops, truncations and mass changes, and the commands that take one back
     Events(inspect::events::Args),
     /// Show where the WAL volume goes
     Stats(inspect::stats::Args),
@@ -149,6 +159,7 @@ impl Cli {
             self.command,
             Command::Status(_)
                 | Command::Open(_)
+                | Command::Diff(_)
                 | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
         );
         self.flags.quiet && !shows
@@ -179,6 +190,9 @@ impl Cli {
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
             Command::Open(args) => return open::run(settings, args),
+            Command::Extract(args) => extract::run(settings, args)?,
+            Command::Diff(args) => diff::run(settings, args)?,
+            Command::Undo(args) => undo::run(settings, args)?,
             Command::Status(args) => status::run(settings, &args)?,
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,

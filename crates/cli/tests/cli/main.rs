@@ -42,5 +42,6 @@ mod support;
 mod tail;
 mod targets;
 mod timelines;
+mod undoing;
 mod verifying;
 mod windows;
