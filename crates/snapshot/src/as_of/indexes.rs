@@ -15,9 +15,11 @@ const AT_A_TIME: usize = 192;
 
 /// Shows `visit`, in order, what the records do that begin in `range`: those that lie wholly in a segment, then the one
 /// that leaves it, and so on. No record of each lot begins before the position that comes with it.
+///
+/// The WAL is known to be readable up to `read_to`.
 pub(super) fn visit(
     wal: &TimelineWal,
-    range: Range<Lsn>,
+    (range, read_to): (Range<Lsn>, Lsn),
     threads: usize,
     progress: &dyn Progress,
     mut visit: impl FnMut(Lsn, Changes) -> Result<()>,
@@ -45,7 +47,7 @@ pub(super) fn visit(
     };
     for numbers in numbers.chunks(AT_A_TIME) {
         let stored = parallel::map(numbers, wal.cluster.repository().lookups(), |&number| {
-            let is_whole = range.start <= size.start_of(number) && size.start_of(number + 1) <= range.end;
+            let is_whole = range.start <= size.record_start(size.start_of(number)) && size.start_of(number + 1) <= range.end;
             let is_usable = is_whole && wal.unfinished(number).is_none();
             if is_usable { stored(wal, number) } else { Ok(None) }.map(|index| (number, index))
         })?;
@@ -59,7 +61,9 @@ pub(super) fn visit(
             Result::<()>::Ok(())
         })?;
     }
-    match size.record_start(reached) >= range.end {
+    // A record that a crash has abandoned may lie in between.
+    let next = || wal.find_record(reached..read_to, |record| Some(record.lsn()));
+    match size.record_start(reached) >= range.end || next()? == Some(range.end) {
         true => Ok(()),
         false => Err(unfit(reached, format_args!("its records end before {}", range.end))),
     }

@@ -116,7 +116,7 @@ impl AsOf {
         let sealed = pgreel_redo::replay(storage, &options, |mut replay| {
             indexes::visit(
                 &plan.wal,
-                backup.label.start..end,
+                (backup.label.start..end, plan.survey.read_to()),
                 stretches.threads(),
                 progress,
                 |from, changes| gathered.take(from, changes, &mut replay),
