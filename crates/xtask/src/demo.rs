@@ -50,7 +50,10 @@ pub fn run() -> Result<()> {
     }
     heading("The amounts are back, and the three later orders are kept.");
     ensure!(shell.sql(&format!("{SUMMARY} where note is not null"))? == before, "the amounts are not back");
-    ensure!(shell.sql("select count(*), sum(amount) from orders where note is null")? == "3|60.00", "later orders are lost");
+    ensure!(
+        shell.sql("select count(*), sum(amount) from orders where note is null")? == "3|60.00",
+        "later orders are lost"
+    );
     let rows = primary.sql(SUMMARY);
 
     heading("A worse day: the table is dropped, and then the server is lost.");

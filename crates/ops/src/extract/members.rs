@@ -97,7 +97,18 @@ pub(super) fn gather(session: &mut Session, tables: &[u32], form: &Form) -> Resu
         let (schema, name) = namer.name(top.parse()?, oid, schema, name);
         let (depth, bytes) = (depth.parse()?, bytes.parse().unwrap_or(0));
         let target = qualified(&schema, &name);
-        members.push(Member { oid, kind, is_logged, depth, bytes, source, schema, target, columns, stored_columns });
+        members.push(Member {
+            oid,
+            kind,
+            is_logged,
+            depth,
+            bytes,
+            source,
+            schema,
+            target,
+            columns,
+            stored_columns,
+        });
     }
     // One such relation must not keep back the others that the same accident hit.
     if !lacks.is_empty() && !members.iter().any(Member::has_rows) {

@@ -124,10 +124,7 @@ fn definitions(session: &mut Session, members: &[Member], is_original: bool) -> 
         );
     }
     before_rows.extend(of("before rows").cloned());
-    Ok(Definitions {
-        before_rows,
-        after_rows: of("after rows").cloned().collect(),
-    })
+    Ok(Definitions { before_rows, after_rows: of("after rows").cloned().collect() })
 }
 
 /// Returns the script's last statement.
@@ -139,9 +136,7 @@ fn write_tables(
     progress: &dyn Progress,
 ) -> Result<String> {
     definitions.before_rows.iter().try_for_each(|statement| script.statement(statement))?;
-    for Member { source, target, stored_columns: columns, .. } in
-        members.iter().filter(|it| it.has_rows())
-    {
+    for Member { source, target, stored_columns: columns, .. } in members.iter().filter(|it| it.has_rows()) {
         let list = if columns.is_empty() { String::new() } else { format!(" ({columns})") };
         script.copy(&format!("{target}{list}"), |script| {
             session.lines(&format!("copy (select {columns} from only {source}) to stdout"), |line| {
@@ -151,7 +146,8 @@ fn write_tables(
         })?;
     }
     definitions.after_rows.iter().try_for_each(|statement| script.statement(statement))?;
-    for Member { source, target, .. } in members.iter().filter(|it| it.kind == Kind::Sequence && it.is_logged) {
+    for Member { source, target, .. } in members.iter().filter(|it| it.kind == Kind::Sequence && it.is_logged)
+    {
         script.statement(&set_sequence(session, source, target)?)?;
     }
     let tops = members.iter().filter(|member| member.depth == 0);

@@ -27,7 +27,13 @@ fn a_row_that_has_changed_since_fails_the_whole_or_is_skipped() {
     );
     let untouched = (site.rows("t"), site.rows("part"));
     let mut refused = site.undo(&xid, &[]).code(3).stderr_has("in the way of 5 of its rows");
-    for named in ["(id)=(1) has changed", "(id)=(2) has been deleted", "(id)=(4) exists again", "(id)=(80)", "(5,moved)"] {
+    for named in [
+        "(id)=(1) has changed",
+        "(id)=(2) has been deleted",
+        "(id)=(4) exists again",
+        "(id)=(80)",
+        "(5,moved)",
+    ] {
         refused = refused.stderr_has(named);
     }
     assert_eq!((site.rows("t"), site.rows("part")), untouched);
@@ -37,7 +43,8 @@ fn a_row_that_has_changed_since_fails_the_whole_or_is_skipped() {
     skipped.stderr_has("(id)=(5) cannot be put back").stderr_has("Key (tag)=(6) already exists");
     // A row with a new key, or in a new partition, does not come back beside itself.
     let expected = (
-        "(1,later,1,1) (20,later,5,) (21,later,,6) (3,a,3,3) (4,later,,) (7,a,7,7) (80,later,8,8) (9,a,9,9)".into(),
+        "(1,later,1,1) (20,later,5,) (21,later,,6) (3,a,3,3) (4,later,,) (7,a,7,7) (80,later,8,8) (9,a,9,9)"
+            .into(),
         "(2,twin) (2,twin) (3,kept) (5,later)".into(),
     );
     assert_eq!((site.rows("t"), site.rows("part")), expected);
@@ -60,13 +67,19 @@ fn no_row_is_left_without_its_parent() {
          insert into parent values (5)",
     );
     site.sql("delete from parent where id = 1; insert into child values (8, 20), (9, 5)");
-    let refused = site.undo(&xid, &[]).code(3).stderr_has("child: row (id)=(1) refers to a row of public.parent that is gone");
+    let refused = site
+        .undo(&xid, &[])
+        .code(3)
+        .stderr_has("child: row (id)=(1) refers to a row of public.parent that is gone");
     refused.stderr_has("parent: row (id)=(5) is still referred to by a row of public.child");
     site.undo(&xid, &["--table", "child"]).code(3).stderr_has("(id)=(3) refers to");
 
     // The child that followed its parent's new key stays with it.
     site.undo(&xid, &["--skip-conflicts"]).success().stderr_has("child: row (id)=(2) refers to");
-    assert_eq!((site.rows("parent"), site.rows("child")), ("(20) (3) (5)".into(), "(2,20) (3,3) (4,) (8,20) (9,5)".into()));
+    assert_eq!(
+        (site.rows("parent"), site.rows("child")),
+        ("(20) (3) (5)".into(), "(2,20) (3,3) (4,) (8,20) (9,5)".into())
+    );
 }
 
 #[test]
@@ -75,7 +88,8 @@ fn a_table_may_have_changed_since() {
         &newest(),
         "create table t (id int primary key, u int unique, v text); insert into t values (1, 1, 'a'), (2, 2, 'b'), (3, 3, 'c')",
     );
-    let xid = site.commit("update t set u = u + 10; update t set u = 13 - u where id < 3; delete from t where id = 3");
+    let xid = site
+        .commit("update t set u = u + 10; update t set u = 13 - u where id < 3; delete from t where id = 3");
     let script = site.script(&["undo", "--xid", &xid]);
     site.sql("alter table t rename v to w");
     site.load(&script).code(3).stderr_has("no longer has: v text");
@@ -95,7 +109,10 @@ fn a_table_may_have_changed_since() {
 
 #[test]
 fn a_change_that_commits_while_undo_waits_is_a_conflict() {
-    let site = Site::new(&newest(), "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')");
+    let site = Site::new(
+        &newest(),
+        "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')",
+    );
     let script = site.script(&["undo", "--xid", &site.commit("update t set v = 'bad'")]);
     let mut writer = site.server.session();
     writer.sql("begin; update t set v = 'later' where id = 2");
@@ -110,7 +127,10 @@ fn a_change_that_commits_while_undo_waits_is_a_conflict() {
 
 #[test]
 fn a_long_prepared_transaction_is_found_whole_or_not_at_all() {
-    let site = Site::new(&newest(), "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')");
+    let site = Site::new(
+        &newest(),
+        "create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')",
+    );
     let mut slow = site.server.session();
     let xid = slow.sql("begin; update t set v = 'bad' where id = 1; select pg_current_xact_id()");
     let first = site.server.archive_now();
@@ -123,7 +143,10 @@ fn a_long_prepared_transaction_is_found_whole_or_not_at_all() {
     assert_eq!(site.diff(&xid)["tables"][0]["rows"], json!([change("1"), change("2")]));
 
     std::fs::remove_file(site.repo.object(&first)).unwrap();
-    site.pgreel.run(["diff", "--xid", &xid]).code(1).stderr_has("may have begun before the WAL that is archived");
+    site.pgreel
+        .run(["diff", "--xid", &xid])
+        .code(1)
+        .stderr_has("may have begun before the WAL that is archived");
 }
 
 #[test]
@@ -144,7 +167,8 @@ fn an_owner_with_one_privilege_can_undo_and_the_tables_functions_find_their_help
     as_owner().code(3).stderr_has("GRANT SET ON PARAMETER");
     site.sql("grant set on parameter session_replication_role to owner");
     as_owner().success();
-    site.load(&site.script(&["extract", "--table", "t", "--as", "old", "--xid", &xid, "--exclusive"])).success();
+    site.load(&site.script(&["extract", "--table", "t", "--as", "old", "--xid", &xid, "--exclusive"]))
+        .success();
     assert_eq!([site.rows("t"), site.rows("old")], ["(1,a,A) (2,b,B)"; 2]);
 }
 

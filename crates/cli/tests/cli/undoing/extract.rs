@@ -39,7 +39,9 @@ fn dropped_tables_come_back_with_all_that_belonged_to_them(postgres: &Postgres) 
     let state = || (site.sql(DESCRIPTION), contents(&site, "shop.orders"), contents(&site, "shop.base"));
     let assert_is_back = |before: &(String, String, String)| {
         let now = state();
-        let missing = |a: &'_ str, b: &str| a.lines().filter(|line| !b.lines().any(|it| it == *line)).map(String::from).collect::<Vec<_>>();
+        let missing = |a: &'_ str, b: &str| {
+            a.lines().filter(|line| !b.lines().any(|it| it == *line)).map(String::from).collect::<Vec<_>>()
+        };
         assert_eq!(missing(&now.0, &before.0), missing(&before.0, &now.0));
         assert_eq!(&now, before);
     };
@@ -50,17 +52,25 @@ fn dropped_tables_come_back_with_all_that_belonged_to_them(postgres: &Postgres) 
     assert_eq!(site.sql("select nextval('shop.orders_id_seq') > max(id), nextval('shop.orders_number_seq') > max(number) from shop.orders"), "t|t");
 
     // A copy is tied to nothing, runs no trigger, and is open to nobody.
-    site.load(&site.script(&["extract", "--table", "orders", "--as", "old", "--xid", &xid, "--exclusive"])).success();
+    site.load(&site.script(&["extract", "--table", "orders", "--as", "old", "--xid", &xid, "--exclusive"]))
+        .success();
     assert_eq!(contents(&site, "shop.old"), before.1);
-    let indexes = |table: &str| site.sql(format!("select count(*) from pg_partition_tree('{table}') join pg_index on indrelid = relid and indisvalid"));
+    let indexes = |table: &str| {
+        site.sql(format!("select count(*) from pg_partition_tree('{table}') join pg_index on indrelid = relid and indisvalid"))
+    };
     assert_eq!(indexes("shop.old"), indexes("shop.orders"));
-    assert_eq!(site.sql("select has_table_privilege('everyone', 'shop.old', 'select'), count(*) from shop.old_low"), "f|250");
+    assert_eq!(
+        site.sql("select has_table_privilege('everyone', 'shop.old', 'select'), count(*) from shop.old_low"),
+        "f|250"
+    );
     site.sql("begin; drop table shop.line, shop.orders, shop.customer; insert into shop.old (region, amount) values (7, 1); rollback");
 
     // A partition goes back into its table.
     site.sql("truncate shop.line; alter table shop.line drop constraint of_order; drop table shop.old");
     let before = state();
-    site.commit("drop table shop.rest");
+    // In the past, the prepared transaction's lock must not keep the table from being read.
+    site.sql("begin; drop table shop.rest; prepare transaction 'p'; commit prepared 'p'");
+    site.server.archive_now();
     site.shell(&site.advice("extract", &[])).success();
     assert_is_back(&before);
 }
@@ -84,7 +94,12 @@ fn the_tables_of_a_dropped_schema_come_back_with_what_they_were_made_from(postgr
     let loaded = site.shell(&site.advice("extract", &[])).success().stderr_has("type shop.mood was missing");
     loaded.stderr_has("shop.cache is unlogged").stderr_has("shop.summary is a materialized view");
     assert_eq!(state(), before);
-    assert_eq!(site.sql("insert into shop.t (name) values ('B') returning id > 500, n; select to_regtype('shop.unused')"), "t|8");
+    assert_eq!(
+        site.sql(
+            "insert into shop.t (name) values ('B') returning id > 500, n; select to_regtype('shop.unused')"
+        ),
+        "t|8"
+    );
 }
 
 #[test]
@@ -109,7 +124,10 @@ fn a_name_must_mean_one_table_that_has_rows() {
     extract(&["summary", "--table", "bare", "--as", "x"]).code(1).stderr_has("each --table needs one --as");
     extract(&["summary", "--as", &"x".repeat(64)]).code(1).stderr_has("63 bytes");
 
-    assert_eq!(extract(&["orders", "-d", "postgres", "--csv"]).success().stdout, "id,note,n\n1,\"a,\"\"b\"\"\n\",\n");
+    assert_eq!(
+        extract(&["orders", "-d", "postgres", "--csv"]).success().stdout,
+        "id,note,n\n1,\"a,\"\"b\"\"\n\",\n"
+    );
     let script = site.script(&["extract", "--table", "orders", "--database", "shop"]);
     site.load(&script).code(3).stderr_has("public.orders exists already").stderr_has("--as NAME");
     site.server.psql("template1").input(&script).succeed();

@@ -36,10 +36,11 @@ fn follow(site: &Site, page: &str, xids: &[(&str, &str)]) -> usize {
     let blocks = page.split("```console").skip(1).filter_map(|rest| rest.split("```").next());
     let steps: Vec<&str> = blocks.flat_map(|block| block.split("\n$ ").skip(1)).collect();
     for step in &steps {
-        let words = step.split_inclusive([' ', '\n']).map(|word| match xids.iter().find(|it| it.0 == word.trim()) {
-            Some((shown, real)) => word.replace(shown, real),
-            None => word.to_owned(),
-        });
+        let words =
+            step.split_inclusive([' ', '\n']).map(|word| match xids.iter().find(|it| it.0 == word.trim()) {
+                Some((shown, real)) => word.replace(shown, real),
+                None => word.to_owned(),
+            });
         let step: String = words.collect();
         let (line, shown) = step.split_once('\n').unwrap_or((&step, ""));
         let outcome = site.shell(line);
@@ -61,7 +62,8 @@ fn follow(site: &Site, page: &str, xids: &[(&str, &str)]) -> usize {
 #[test]
 fn the_manual_leads_from_a_bad_statement_to_the_rows_being_back() {
     let site = shop();
-    let update = site.sql("begin; update orders set status = 'cancelled'; select pg_current_xact_id(); commit");
+    let update =
+        site.sql("begin; update orders set status = 'cancelled'; select pg_current_xact_id(); commit");
     site.sql("update orders set status = 'returned' where id = 42; insert into orders values (5001, 'new')");
     let (undoing, extracting) = PAGE.split_once("\n## Get a table back").unwrap();
     assert_eq!(follow(&site, undoing, &[("812", &update)]), 5);

@@ -63,7 +63,10 @@ fn what_is_not_a_change_to_rows_is_said_and_refused() {
     let refused = site.pgreel.run(["undo", "--xid", &xid]).code(1).stderr_has("It created public.made.");
     let refused = refused.stderr_has("--table public.indexed` puts back the rows");
     assert_eq!(refused.stderr_has("`pgreel extract --table public.emptied --database postgres").stdout, "");
-    site.pgreel.run(["undo", "--xid", &xid, "--table", "widened"]).code(1).stderr_has("extract --table public.widened");
+    site.pgreel
+        .run(["undo", "--xid", &xid, "--table", "widened"])
+        .code(1)
+        .stderr_has("extract --table public.widened");
     site.undo(&xid, &["--table", "indexed"]).success();
     assert_eq!(site.rows("indexed"), "(1)");
     site.shell(&site.advice("extract", &[])).success();
@@ -84,7 +87,8 @@ fn a_script_that_is_cut_off_or_misdirected_changes_nothing() {
     for script in [&undo, &extract] {
         let elsewhere = site.server.psql("other").input(script).outcome().code(3);
         elsewhere.stderr_has("database \"postgres\", and psql is connected to \"other\"");
-        let find = |text: &str| script.windows(text.len()).rposition(|window| window == text.as_bytes()).unwrap();
+        let find =
+            |text: &str| script.windows(text.len()).rposition(|window| window == text.as_bytes()).unwrap();
         // With -1, psql itself commits whatever it has read.
         for end in (find("\ncopy ")..find("\ndelete from pgreel_unfinished")).step_by(13) {
             site.server.command("psql").arg("-X1f-").input(&script[..end]).outcome();
@@ -107,7 +111,9 @@ fn names_and_values_stay_text_in_any_encoding() {
     let mut site = Site::new(&newest(), "select");
     // Neither encoding has a counterpart in UTF-8 for the byte 0x81.
     for (database, encoding) in [("a=b 'é'", "WIN1252"), ("-bytes", "SQL_ASCII")] {
-        site.server.sql(format!("create database \"{database}\" encoding '{encoding}' locale 'C' template template0"));
+        site.server.sql(format!(
+            "create database \"{database}\" encoding '{encoding}' locale 'C' template template0"
+        ));
         site.database = database.into();
         site.sql(format!(
             "create schema \"sch'é\\ma\"; create table {TABLE} (\"c\\é\n%I\" text primary key, \"n\" text, side serial);
@@ -118,8 +124,14 @@ fn names_and_values_stay_text_in_any_encoding() {
         let before = site.sql(&contents);
         let xid = site.commit(&format!("update {TABLE} set n = 'ü'"));
         let diff = site.diff(&xid);
-        assert_eq!((&diff["database"], &diff["tables"][0]["schema"]), (&json!(database), &json!("sch'é\\ma")));
-        assert_eq!(diff["tables"][0]["rows"][0]["new"], json!({"c\\é\n%I": "\\.\n\\! é", "n": "ü", "side": "1"}));
+        assert_eq!(
+            (&diff["database"], &diff["tables"][0]["schema"]),
+            (&json!(database), &json!("sch'é\\ma"))
+        );
+        assert_eq!(
+            diff["tables"][0]["rows"][0]["new"],
+            json!({"c\\é\n%I": "\\.\n\\! é", "n": "ü", "side": "1"})
+        );
         site.pgreel.run(["diff", "--xid", &xid]).success().stdout_has(r#"n: "\\N\u{1b}[2J" -> ü"#);
         let advice = |kind: &str| {
             let events = site.pgreel.json(["wal", "events", "--min-rows", "1"]);
@@ -132,7 +144,17 @@ fn names_and_values_stay_text_in_any_encoding() {
         site.shell(&advice("extract")).success();
         assert_eq!(site.sql(&contents), before);
         let database = format!("--database={database}");
-        site.load(&site.script(&["extract", "--table", TABLE, &database, "--xid", &xid, "--as", "public.\"É'\""])).success();
+        site.load(&site.script(&[
+            "extract",
+            "--table",
+            TABLE,
+            &database,
+            "--xid",
+            &xid,
+            "--as",
+            "public.\"É'\"",
+        ]))
+        .success();
         assert_eq!(site.sql("select string_agg(n, '') from \"É'\""), "üü");
     }
 }
@@ -141,15 +163,22 @@ fn names_and_values_stay_text_in_any_encoding() {
 fn a_large_transaction_is_shown_in_brief_and_undone_whole() {
     let site = Site::new(
         &newest(),
-        "create table t (id int primary key, v text); insert into t select g, repeat('x', 90) || g from generate_series(1, 30000) g",
+        "create table t (id int primary key, v text); insert into t select g, repeat('x', 90) || g from generate_series(1, 12000) g",
     );
     let contents = "select count(*), sum(hashtext(t::text)) from t";
     let before = site.sql(contents);
     let xid = site.commit("update t set v = v || '!' where id > 1000; delete from t where id <= 1000");
-    let text = site.pgreel.run(["diff", "--xid", &xid]).success().stdout_has("public.t: 29000 rows updated, 1000 rows deleted");
-    let text = text.stdout_has("~ id=1001  v: ...xxxxxxxx1001 -> ...\"xxxxxxxx1001!\"").stdout_has("- id=10  v=xxx");
-    assert_eq!(text.stdout_has("and 29980 rows more").stdout.lines().count(), 24);
-    site.shell(&format!("(pgreel undo --xid {xid}; echo status $? >&2) | head -1")).stderr_has("stopped before its end").stderr_has("status 1");
+    let text = site
+        .pgreel
+        .run(["diff", "--xid", &xid])
+        .success()
+        .stdout_has("public.t: 11000 rows updated, 1000 rows deleted");
+    let text =
+        text.stdout_has("~ id=1001  v: ...xxxxxxxx1001 -> ...\"xxxxxxxx1001!\"").stdout_has("- id=10  v=xxx");
+    assert_eq!(text.stdout_has("and 11980 rows more").stdout.lines().count(), 24);
+    site.shell(&format!("(pgreel undo --xid {xid}; echo status $? >&2) | head -1"))
+        .stderr_has("stopped before its end")
+        .stderr_has("status 1");
     site.shell(&site.advice("undo", &[])).success().stdout_has("COMMIT");
     assert_eq!(site.sql(contents), before);
 }

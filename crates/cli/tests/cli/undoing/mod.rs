@@ -81,7 +81,8 @@ impl Site {
     #[track_caller]
     fn advice(&self, kind: &str, filter: &[&str]) -> String {
         let text = self.pgreel.run([&["wal", "events"], filter].concat()).success().stdout;
-        let line = text.lines().find(|line| line.starts_with("  pgreel ") && line.contains(&format!(" {kind} ")));
+        let line =
+            text.lines().find(|line| line.starts_with("  pgreel ") && line.contains(&format!(" {kind} ")));
         line.unwrap_or_else(|| panic!("no {kind} in:\n{text}")).to_owned()
     }
 

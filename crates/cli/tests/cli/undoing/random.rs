@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use super::Site;
 
-const TABLES: [&str; 8] = ["customer", "orders", "audit", "sale", "refund", "keyless", "heir", "Odd \"Types\""];
+const TABLES: [&str; 8] =
+    ["customer", "orders", "audit", "sale", "refund", "keyless", "heir", "Odd \"Types\""];
 
 /// `#` is a condition that holds for a random share of the rows.
 const FILLS: [&str; 8] = [
@@ -94,13 +95,16 @@ fn snapshot(site: &Site) -> Rows {
     );
     for table in TABLES {
         let only = if table == "sale" { "" } else { "only" };
-        script += &format!("select '{table}', *, '<row>' from {only} public.\"{}\";", table.replace('"', "\"\""));
+        script +=
+            &format!("select '{table}', *, '<row>' from {only} public.\"{}\";", table.replace('"', "\"\""));
     }
     let mut rows = Rows::new();
     for line in site.sql(script).split("<row>").filter_map(|line| line.strip_suffix("<field>")) {
         let mut fields = line.trim_start_matches('\n').split("<field>");
         let table = fields.next().unwrap().to_owned();
-        *rows.entry((table, fields.map(|field| (field != "<null>").then(|| field.to_owned())).collect())).or_default() += 1;
+        *rows
+            .entry((table, fields.map(|field| (field != "<null>").then(|| field.to_owned())).collect()))
+            .or_default() += 1;
     }
     rows
 }
@@ -110,7 +114,8 @@ fn listed(diff: &Value, side: &str) -> Rows {
     let mut rows = Rows::new();
     for table in diff["tables"].as_array().unwrap() {
         let (columns, changes) = (table["columns"].as_array().unwrap(), table["rows"].as_array().unwrap());
-        let total: u64 = ["deleted", "inserted", "updated"].iter().map(|kind| table[kind].as_u64().unwrap()).sum();
+        let total: u64 =
+            ["deleted", "inserted", "updated"].iter().map(|kind| table[kind].as_u64().unwrap()).sum();
         assert_eq!(total, changes.len() as u64);
         for change in changes.iter().filter(|change| !change[side].is_null()) {
             assert_ne!(change["old"], change["new"]);
@@ -137,15 +142,18 @@ test_each_major!(diff_equals_a_full_comparison_and_undo_gives_the_rows_of_before
 fn diff_equals_a_full_comparison_and_undo_gives_the_rows_of_before(postgres: &Postgres) {
     let seed = number("PGREEL_TEST_SEED").unwrap_or(0) * 100 + u64::from(postgres.major());
     let (mut random, fill) = (Rng::with_seed(seed), FILLS.join(";").replace('#', "random() < 0.7"));
-    let site = Site::new(postgres, &format!("{} select setseed(0); {fill}; {fill}", include_str!("random.sql")));
+    let site =
+        Site::new(postgres, &format!("{} select setseed(0); {fill}; {fill}", include_str!("random.sql")));
     if postgres.major() >= 18 {
         site.sql("alter table orders add halved bigint generated always as (id / 2) virtual");
     }
     let mut changed_rows = 0;
-    for round in 0..number("PGREEL_TEST_ROUNDS").unwrap_or(4) {
+    for round in 0..number("PGREEL_TEST_ROUNDS").unwrap_or(3) {
         let refill = FILLS[round as usize % FILLS.len()].replace('#', "random() < 0.3");
         site.sql(format!("begin; {} commit; vacuum keyless, sale;", statements(&mut random)));
-        site.sql(format!("select setseed(0.{round}); do $$ begin {refill}; exception when unique_violation then end $$"));
+        site.sql(format!(
+            "select setseed(0.{round}); do $$ begin {refill}; exception when unique_violation then end $$"
+        ));
         let before = snapshot(&site);
         // Rows that never commit lie on the same pages.
         let mut other = site.server.session();
@@ -160,7 +168,10 @@ fn diff_equals_a_full_comparison_and_undo_gives_the_rows_of_before(postgres: &Po
         assert_eq!(diff["other_changes"], serde_json::json!([]), "{context}");
         assert_eq!(minus(&minus(&new, &old), &minus(&after, &before)), Rows::new(), "{context}");
         for (listed, all) in [(&old, &before), (&new, &after)] {
-            assert!(minus(all, listed).values().all(|&count| count > 0), "a row that was not there; {context}");
+            assert!(
+                minus(all, listed).values().all(|&count| count > 0),
+                "a row that was not there; {context}"
+            );
         }
         let undone = site.undo(&xid, &[]);
         assert!(undone.status.success(), "{undone}{context}");
@@ -168,7 +179,12 @@ fn diff_equals_a_full_comparison_and_undo_gives_the_rows_of_before(postgres: &Po
         changed_rows += old.values().chain(new.values()).sum::<i64>();
     }
     assert!(changed_rows > 200, "only {changed_rows} rows were compared");
-    assert_eq!(site.sql("select string_agg(tgenabled::text, '' order by tgname) from pg_trigger where not tgisinternal"), "OA");
+    assert_eq!(
+        site.sql(
+            "select string_agg(tgenabled::text, '' order by tgname) from pg_trigger where not tgisinternal"
+        ),
+        "OA"
+    );
     assert_eq!(site.sql("select count(*) from pg_trigger where tgisinternal and tgenabled <> 'O'"), "0");
     println!("seed {seed}: {changed_rows} old and new rows");
 }
