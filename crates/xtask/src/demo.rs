@@ -9,7 +9,7 @@ use crate::cargo;
 
 const CREATE: &str = "create table orders (id serial primary key, amount numeric(6, 2), note text)";
 const INSERT: &str =
-    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 20000) g";
+    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 5000) g";
 const LATER: &str = "insert into orders (amount) values (10), (20), (30)";
 const SUMMARY: &str = "select count(*), sum(amount), sum(hashtext(note)) from orders";
 
