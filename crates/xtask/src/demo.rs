@@ -9,7 +9,7 @@ use crate::cargo;
 
 const CREATE: &str = "create table orders (id serial primary key, amount numeric(6, 2), note text)";
 const INSERT: &str =
-    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 20000) g";
+    "insert into orders (amount, note) select random() * 100, md5(g::text) from generate_series(1, 5000) g";
 const LATER: &str = "insert into orders (amount) values (10), (20), (30)";
 const SUMMARY: &str = "select count(*), sum(amount), sum(hashtext(note)) from orders";
 
@@ -50,7 +50,10 @@ pub fn run() -> Result<()> {
     }
     heading("The amounts are back, and the three later orders are kept.");
     ensure!(shell.sql(&format!("{SUMMARY} where note is not null"))? == before, "the amounts are not back");
-    ensure!(shell.sql("select count(*), sum(amount) from orders where note is null")? == "3|60.00", "later orders are lost");
+    ensure!(
+        shell.sql("select count(*), sum(amount) from orders where note is null")? == "3|60.00",
+        "later orders are lost"
+    );
     let rows = primary.sql(SUMMARY);
 
     heading("A worse day: the table is dropped, and then the server is lost.");
