@@ -19,7 +19,7 @@ use pgreel_testkit::{
 use pgreel_wal::typed::tablespace::{self, Tablespace};
 use pgreel_wal::{Fork, Lsn};
 
-use super::positions::by_kind;
+use super::positions::{Kind, by_kind};
 use super::{Archive, WRAPAROUND};
 
 /// So many pages are asked for one by one, before all are scanned.
@@ -83,6 +83,8 @@ pub fn check(
 
         let mut kinds: Vec<_> = by_kind(&archive)?.into_iter().collect();
         random.shuffle(&mut kinds);
+        // A corpus has at most one such position, which no seed should miss.
+        kinds.sort_by_key(|(kind, _)| *kind != Kind::AfterAbandonedRecord);
         for turn in 0..(count - tally.targets).div_ceil(corpora.len() - done) {
             kinds.retain(|(_, positions)| !positions.is_empty());
             // A backup that spans the load leaves only a few.

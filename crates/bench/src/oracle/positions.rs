@@ -31,6 +31,8 @@ pub enum Kind {
     AfterDatabaseFiles,
     AfterCheckpointOrSetting,
     AroundPromotion,
+    /// A crash has cut the record before it short.
+    AfterAbandonedRecord,
 }
 
 impl Kind {
@@ -58,8 +60,12 @@ pub fn by_kind(archive: &Archive) -> Result<BTreeMap<Kind, Vec<Lsn>>> {
             let drops =
                 xact::parse(record, archive.control.major())?.is_some_and(|it| it.dropped().next().is_some());
             let promotes = matches!(parsed, Some(Xlog::EndOfRecovery { .. }));
-            let before =
-                [drops.then_some(Kind::BeforeDropCommits), promotes.then_some(Kind::AroundPromotion)];
+            let overwrites = (record.rmgr(), record.kind()) == (Rmgr::XLOG, xlog::OVERWRITE_CONTRECORD);
+            let before = [
+                drops.then_some(Kind::BeforeDropCommits),
+                promotes.then_some(Kind::AroundPromotion),
+                overwrites.then_some(Kind::AfterAbandonedRecord),
+            ];
             for kind in after.iter().copied().chain(before.into_iter().flatten()) {
                 found.entry(kind).or_default().push(record.lsn());
             }

@@ -47,7 +47,8 @@ pub(super) fn visit(
     };
     for numbers in numbers.chunks(AT_A_TIME) {
         let stored = parallel::map(numbers, wal.cluster.repository().lookups(), |&number| {
-            let is_whole = range.start <= size.record_start(size.start_of(number)) && size.start_of(number + 1) <= range.end;
+            let is_whole = range.start <= size.record_start(size.start_of(number))
+                && size.start_of(number + 1) <= range.end;
             let is_usable = is_whole && wal.unfinished(number).is_none();
             if is_usable { stored(wal, number) } else { Ok(None) }.map(|index| (number, index))
         })?;

@@ -137,27 +137,38 @@ impl Stretches {
 
     /// The quick way, which neither builds WAL pages nor compresses their images again. It gives nothing unless the
     /// stretch lies in one frame, whose decoder hands over all its records.
-    fn decode_records(&self, place: &Range<Lsn>, is_wanted: impl Fn(ForkId, u32) -> bool) -> Result<Option<PageRecords>> {
+    fn decode_records(
+        &self,
+        place: &Range<Lsn>,
+        is_wanted: impl Fn(ForkId, u32) -> bool,
+    ) -> Result<Option<PageRecords>> {
         let (size, numbers) = (self.wal.cluster.segment_size(), self.wal.numbers(place.clone()));
         if numbers.start() != numbers.end() || self.wal.frame_len() != size.bytes() {
             return Ok(None);
         }
         let (mut kept, mut is_sound, mut has_switch) = (PageRecords::default(), true, false);
-        let edges = self.wal.open(*numbers.start())?.read_records(0, |lsn, end, bytes| {
-            match Record::parse(lsn, end, bytes) {
-                _ if !place.contains(&lsn) => {}
-                Ok(record) if (record.rmgr(), record.kind()) == (Rmgr::XLOG, xlog::SWITCH) => has_switch = true,
-                Ok(record) => kept.add(&record, &is_wanted),
-                Err(_) => is_sound = false,
-            }
-        })?;
+        let edges =
+            self.wal.open(*numbers.start())?.read_records(0, |lsn, end, bytes| {
+                match Record::parse(lsn, end, bytes) {
+                    _ if !place.contains(&lsn) => {}
+                    Ok(record) if (record.rmgr(), record.kind()) == (Rmgr::XLOG, xlog::SWITCH) => {
+                        has_switch = true
+                    }
+                    Ok(record) => kept.add(&record, &is_wanted),
+                    Err(_) => is_sound = false,
+                }
+            })?;
         let has_all = edges.is_some_and(|edges| {
             edges.span.prev < place.start && (has_switch || edges.span.end >= place.end)
         });
         Ok((is_sound && has_all).then_some(kept))
     }
 
-    fn decode_pages(&self, place: &Range<Lsn>, is_wanted: impl Fn(ForkId, u32) -> bool) -> Result<PageRecords> {
+    fn decode_pages(
+        &self,
+        place: &Range<Lsn>,
+        is_wanted: impl Fn(ForkId, u32) -> bool,
+    ) -> Result<PageRecords> {
         let mut kept = PageRecords::default();
         let end = self.wal.find_record(place.clone(), |record| {
             kept.add(record, &is_wanted);

@@ -193,6 +193,35 @@ mod tests {
     use super::*;
 
     #[test]
+    fn version_1_has_the_bytes_that_the_format_describes() {
+        let fork = ForkId { rel: RelFile { tablespace: 1, database: 2, number: 3 }, is_init: true };
+        let piece = |byte| Piece { kept: vec![byte], len: 4 };
+        let (committed, aborted) = (XidRuns::encode(vec![5, 6, 9]), XidRuns::default());
+        let steps = vec![
+            Step::Record { lsn: Lsn(10), len: 11, bytes: vec![12] },
+            Step::Outcomes { newest: Xid(13), committed, aborted },
+            Step::Grown { fork, length: 14 },
+        ];
+        let forks =
+            vec![ForkBlocks { fork, length: 15, blocks: BlockList::encode(&[(2, false), (7, true)]) }];
+        let index = SegmentIndex {
+            lead: Some(Lead { piece: piece(20), end: Some(Lsn(21)) }),
+            changes: Changes { last: Some((Lsn(22), Lsn(23))), steps, forks },
+            cut: Some((Lsn(24), piece(25))),
+        };
+        let parts: [&[u8]; 7] = [
+            &[1, 1, 20, 4, 1, 21],
+            &[1, 22, 23],
+            &[3, 0, 10, 11, 1, 12],
+            &[1, 13, 2, 5, 2, 2, 1, 0],
+            &[2, 1, 2, 3, 1, 14],
+            &[1, 1, 2, 3, 1, 15, 5, 2, 2, 4, 1, 0b10],
+            &[1, 24, 1, 25, 4],
+        ];
+        assert_eq!(crate::object::to_binary(&index), parts.concat());
+    }
+
+    #[test]
     fn lists_come_back_from_their_encoding() {
         let blocks: Vec<_> =
             [0, 1, 2, 7, 300, 301, 70_000, 1 << 31, u32::MAX].map(|n| (n, n % 3 == 1)).into();
