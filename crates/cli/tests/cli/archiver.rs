@@ -83,11 +83,14 @@ fn a_missing_or_full_repository_neither_hurts_the_server_nor_blocks_its_shutdown
     assert_eq!(file_names(&repo.root()), [""; 0], "nothing is written under the mount point");
     fs::rename(repo.path("unmounted"), repo.root()).unwrap();
 
-    let stored = files_under(&repo.root()).len();
+    // An index is small enough to be stored, and waits for its segment.
+    let is_index = |path: &&std::path::PathBuf| path.extension().is_some_and(|ending| ending == "index");
+    let objects = || files_under(&repo.root()).iter().filter(|path| !is_index(path)).count();
+    let stored = objects();
     server.start();
     server.wait_for_log("File too large");
     assert!(server.ready_files().contains(&waiting));
-    wait_until("no partial file is left", || files_under(&repo.root()).len() == stored);
+    wait_until("no partial file is left", || objects() == stored);
 
     // No restart: the archiver and a new worker catch up by themselves.
     fs::remove_file(&full).unwrap();

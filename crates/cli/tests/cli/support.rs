@@ -48,8 +48,7 @@ impl Repo {
     /// The file of the one object with this name.
     pub fn object(&self, name: &str) -> PathBuf {
         let mut found = files_under(&self.root());
-        let is_about_it = |path: &Path| path.iter().any(|folder| folder == "damage" || folder == "index");
-        found.retain(|path| path.ends_with(name) && !is_about_it(path));
+        found.retain(|path| path.ends_with(name) && !path.parent().unwrap().ends_with("damage"));
         assert_eq!(found.len(), 1, "objects named {name}: {found:?}");
         found.remove(0)
     }

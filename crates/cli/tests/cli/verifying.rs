@@ -79,7 +79,7 @@ fn harm_every_object(repo: &Repo, archive: &Path) {
     copy_tree(&repo.root(), pristine.as_ref());
     let folders =
         ["backups", "packs", "maps", "history", "partial", "labels", "pins", "horizon", "verifications"];
-    for name in folders.into_iter().chain(["wal", "draft", "first-cluster", "cluster"]) {
+    for name in folders.into_iter().chain(["wal", "index", "draft", "first-cluster", "cluster"]) {
         assert!(objects.iter().any(|path| path.iter().any(|part| part == name)), "no object under {name}");
     }
     for (index, object) in objects.iter().enumerate() {

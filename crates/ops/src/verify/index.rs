@@ -47,8 +47,7 @@ impl<'a> Indexes<'a> {
         });
         if let Some(problem) = problem {
             let remedy = if is_stored { "it is now made anew" } else { "it can be deleted" };
-            let problem = Error::damaged(key, format!("{problem}. No data is lost, and {remedy}"));
-            if is_stored { tracing::warn!("{}", problem.message()) } else { self.check.faults.add(&problem) }
+            self.check.faults.add(&Error::damaged(key, format!("{problem}. No data is lost, and {remedy}")));
         }
         Ok(())
     }

@@ -39,7 +39,7 @@ fn verify_makes_an_index_that_is_absent_and_mends_one_that_is_wrong() {
     let (cluster, paths) = (shop.repo.stored_cluster(), shop.objects("index"));
     let segment_of = |at: usize| {
         cluster
-            .segment(SegmentName::parse(paths[at].file_name().unwrap().to_str().unwrap()).unwrap())
+            .segment(SegmentName::parse(paths[at].file_stem().unwrap().to_str().unwrap()).unwrap())
             .unwrap()
     };
     let read = |at| match cluster.index(segment_of(at)).unwrap() {
@@ -56,7 +56,7 @@ fn verify_makes_an_index_that_is_absent_and_mends_one_that_is_wrong() {
 
     flip(&paths[busy], -20);
     assert_eq!(shop.total().success().stderr_has("segment is read instead").stdout.trim(), Shop::LAST_TOTAL);
-    shop.pgreel.run(["verify"]).success().stderr_has("made anew");
+    shop.pgreel.run(["verify"]).code(1).stdout_has("made anew");
     assert_eq!(all(), as_archived);
 
     // Sound as an object, but with an omission.
@@ -65,7 +65,7 @@ fn verify_makes_an_index_that_is_absent_and_mends_one_that_is_wrong() {
     cluster
         .store_index(segment_of(busy), &cluster.open_segment(segment_of(busy)).unwrap(), &forgetful)
         .unwrap();
-    shop.pgreel.run(["verify"]).success().stderr_has("does not fit its segment");
+    shop.pgreel.run(["verify"]).code(1).stdout_has("does not fit its segment");
     assert_eq!(all(), as_archived);
 }
 

@@ -43,7 +43,7 @@ pub(in crate::wal) struct PreparedIndex {
 impl Cluster {
     pub fn index_key(&self, segment: Segment) -> String {
         let name = self.name_of(segment).to_string();
-        self.key(format_args!("index/{}/{name}", &name[..16]))
+        self.key(format_args!("index/{}/{name}.index", &name[..16]))
     }
 
     fn index_meta(&self, contents: &[Content]) -> IndexMeta {
