@@ -11,6 +11,7 @@ const JOBS: [&str; 15] = [
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|ending| ending == "sql") => Vec::new(),
         Err(_) => vec![path.with_extension("rs")],
     }
 }
