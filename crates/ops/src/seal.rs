@@ -9,6 +9,7 @@ use pgreel_base::unless_lost;
 use pgreel_history::TimelineWal;
 use pgreel_redo::Sealed;
 use pgreel_repo::Cluster;
+use pgreel_wal::layout::LongPageHeader;
 use pgreel_wal::typed::xlog;
 use pgreel_wal::write::{Assembler, Framer, Identity, NewRecord};
 use pgreel_wal::{FileName, Lsn, PAGE_SIZE, Rmgr, Segment, Timeline};
@@ -50,10 +51,9 @@ pub(crate) fn write_wal(wal: &TimelineWal, sealed: &Sealed, reason: &str, folder
             new.write_all_at(&content[..content.len().min((kept - offset) as usize)], offset)?;
         }
     }
-    let mut at = end;
-    for part in checkpoint_pages(sealed, timeline)? {
-        segment(at)?.write_all_at(&part, size.offset_of(at))?;
-        at.0 += part.len() as u64;
+    for (page, bytes) in checkpoint_pages(sealed, end)? {
+        let at = page.max(end);
+        segment(at)?.write_all_at(&bytes[(at.0 - page.0) as usize..], size.offset_of(at))?;
     }
 
     let mut history = ancestry(wal, Timeline(checkpoint.previous_timeline.get()))?;
@@ -61,9 +61,26 @@ pub(crate) fn write_wal(wal: &TimelineWal, sealed: &Sealed, reason: &str, folder
     crate::datadir::replace_file(&folder.join(FileName::History(timeline).to_string()), &history)
 }
 
-/// The bytes from the last record's end on, page by page.
-fn checkpoint_pages(sealed: &Sealed, timeline: Timeline) -> Result<Vec<Vec<u8>>> {
-    let (control, end) = (&sealed.control, sealed.last.end);
+/// Writes only what a standby reads in order to start, and none of the WAL before the checkpoint.
+pub(crate) fn write_checkpoint_alone(sealed: &Sealed, folder: &Path) -> Result<()> {
+    let (size, end) = (sealed.control.segment_size(), sealed.last.end);
+    let timeline = Timeline(sealed.control.checkpoint().timeline.get());
+    // It looks at the header of a segment before any other page.
+    let (start, mut header) = checkpoint_pages(sealed, size.start_of(size.number_of(end)))?.remove(0);
+    header.truncate(LongPageHeader::LEN);
+    for (at, bytes) in [(start, header)].into_iter().chain(checkpoint_pages(sealed, end)?) {
+        let name = Segment { timeline, number: size.number_of(at) }.name(size);
+        let file = fs_err::File::options().write(true).create(true).open(folder.join(name.to_string()))?;
+        file.set_len(size.bytes())?;
+        file.write_all_at(&bytes, size.offset_of(at))?;
+    }
+    Ok(())
+}
+
+/// The pages that hold the checkpoint if the record before it ends at `end`, each with its position.
+fn checkpoint_pages(sealed: &Sealed, end: Lsn) -> Result<Vec<(Lsn, Vec<u8>)>> {
+    let control = &sealed.control;
+    let timeline = Timeline(control.checkpoint().timeline.get());
     let identity = Identity {
         segment_size: control.segment_size(),
         timeline,
@@ -73,14 +90,17 @@ fn checkpoint_pages(sealed: &Sealed, timeline: Timeline) -> Result<Vec<Vec<u8>>>
     let page = Lsn(end.0 - used as u64);
     let mut framer = Framer::new(vec![0; 2 * PAGE_SIZE], identity, page, sealed.last.start);
     if used > 0 {
-        // These stand in for what the page holds already, and are not returned.
+        // These stand in for what the page holds already.
         framer.resume(&[0; PAGE_SIZE], (end.0 - control.segment_size().record_start(page).0) as usize);
     }
     let data = control.checkpoint().to_bytes(control.major());
     let record = NewRecord::new(Rmgr::XLOG, xlog::CHECKPOINT_SHUTDOWN).main_data(&data);
     framer.push(Assembler::new().assemble(&record)?);
-    let (first, second) = framer.take_pages().split_at(PAGE_SIZE);
-    Ok([&first[used..], second].into_iter().filter(|part| !part.is_empty()).map(<[u8]>::to_vec).collect())
+    Ok((page.0..)
+        .step_by(PAGE_SIZE)
+        .map(Lsn)
+        .zip(framer.take_pages().chunks(PAGE_SIZE).map(<[u8]>::to_vec))
+        .collect())
 }
 
 /// The lines about the timelines before `parent`, as the history file of the replayed timeline has them.

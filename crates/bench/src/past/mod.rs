@@ -150,8 +150,12 @@ fn cluster_folder(repo: &Path) -> PathBuf {
 fn extract(pgreel: &Pgreel, postgres: &Postgres, bank: &Bank) -> Result<()> {
     let rows =
         |dump: String| dump.lines().filter(|line| line.len() > 256 && line.split('\t').count() == 3).count();
-    let extract =
-        |pgreel: &Pgreel| pgreel.command().args(["extract", "--table=orders", "--name", POINTS[0]]).succeed();
+    let extract = |pgreel: &Pgreel| {
+        pgreel
+            .command()
+            .args(["extract", "--database=postgres", "--table=orders", "--name", POINTS[0]])
+            .succeed()
+    };
     let (local, mut ours, mut theirs) = (pgreel.repo(&bank.repo), Vec::new(), Vec::new());
     for _ in 0..3 {
         settle();

@@ -100,14 +100,9 @@ impl Past {
         let timeline = Timeline(plan.wal.timeline().0 + 1);
         let (as_of, sealed) = AsOf::replay(plan, files.clone(), &skeleton, timeline, room, progress)?;
 
-        let (placeholders, logins) = std::thread::scope(|scope| {
-            let wal =
-                scope.spawn(|| crate::seal::write_wal(&plan.wal, &sealed, "opened", &data.join("pg_wal")));
-            let logins = Logins::find(&as_of, &skeleton)?;
-            let placeholders = skeleton.add_relations(&as_of)?;
-            wal.join().expect("see the panic above")?;
-            anyhow::Ok((placeholders, logins))
-        })?;
+        crate::seal::write_checkpoint_alone(&sealed, &data.join("pg_wal"))?;
+        let logins = Logins::find(&as_of, &skeleton)?;
+        let placeholders = skeleton.add_relations(&as_of)?;
         drop(skeleton);
         let any_database = logins.any_database()?.to_owned();
         let Logins { superuser, databases, opened } = logins;

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fs::{DirBuilder, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use pgreel_base::{if_there, lock, parallel, refused};
 use pgreel_datadir::{PAGE_SIZE, RelationPath, SEGMENT_PAGES};
 use pgreel_redo::{Directory, File, Storage};
 use pgreel_repo::backup::Node;
+use pgreel_repo::wal::index::ForkId;
 use pgreel_snapshot::{AsOf, CachedFiles, EntryNumber, ForkNumber};
 
 const WRITE_ONLY: u32 = 0o200;
@@ -45,7 +46,9 @@ fn make_folder(path: &Path) -> io::Result<()> {
 /// Gives the file's inode.
 fn make_placeholder(path: &Path, length: u64) -> io::Result<u64> {
     let file = OpenOptions::new().write(true).create_new(true).mode(WRITE_ONLY).open(path)?;
-    file.set_len(length)?;
+    if length > 0 {
+        file.set_len(length)?;
+    }
     Ok(file.metadata()?.ino())
 }
 
@@ -127,24 +130,31 @@ impl<'a> Skeleton<'a> {
         for (name, &entry) in lock(&self.unfetched).iter() {
             sources.insert(fs_err::metadata(self.root.join(name))?.ino(), Source::Stored(entry));
         }
-        let mut folder = PathBuf::new();
-        for (number, (fork, length)) in as_of.forks().enumerate() {
-            for segment in 0..length.div_ceil(SEGMENT_PAGES).max(1) {
-                let file = RelationPath { rel: fork.rel, fork: fork.fork(), segment };
-                let (path, first) = (self.root.join(file.format(layout)), file.first_block());
-                // No record makes a database's folder in a tablespace.
-                if let Some(parent) = path.parent().filter(|parent| *parent != folder) {
-                    folder = parent.to_owned();
-                    make_folder(parent).with_context(|| cannot_write(parent))?;
+        let forks: Vec<_> = as_of.forks().enumerate().collect();
+        let folder_of = |(_, (fork, _)): &(_, (ForkId, _))| (fork.rel.tablespace, fork.rel.database);
+        // A folder is locked while a file is made in it, so each thread takes another.
+        let folders: Vec<_> = forks.chunk_by(|a, b| folder_of(a) == folder_of(b)).collect();
+        let made = parallel::map(folders, self.files.backup.pages.cluster().repository().jobs(), |forks| {
+            let (tablespace, database) = folder_of(&forks[0]);
+            // No record makes a database's folder in a tablespace.
+            let (folder, mut made) =
+                (self.root.join(layout.database_directory(tablespace, database)), Vec::new());
+            make_folder(&folder).with_context(|| cannot_write(&folder))?;
+            for &(number, (fork, length)) in forks {
+                for segment in 0..length.div_ceil(SEGMENT_PAGES).max(1) {
+                    let file = RelationPath { rel: fork.rel, fork: fork.fork(), segment };
+                    let (path, first) = (self.root.join(file.format(layout)), file.first_block());
+                    let pages = (length - first).min(SEGMENT_PAGES);
+                    let inode = make_placeholder(&path, u64::from(pages) * PAGE_SIZE as u64);
+                    made.push((
+                        inode.with_context(|| cannot_write(&path))?,
+                        Source::Relation { fork: number, first, pages },
+                    ));
                 }
-                let pages = (length - first).min(SEGMENT_PAGES);
-                let inode = make_placeholder(&path, u64::from(pages) * PAGE_SIZE as u64);
-                sources.insert(
-                    inode.with_context(|| cannot_write(&path))?,
-                    Source::Relation { fork: number, first, pages },
-                );
             }
-        }
+            anyhow::Ok(made)
+        })?;
+        sources.extend(made.into_iter().flatten());
         Ok(sources)
     }
 

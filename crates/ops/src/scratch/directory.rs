@@ -141,7 +141,7 @@ fn stop_servers_in(directory: &Path) {
         let _ = kill_process(process, Signal::QUIT);
     }
     while began.elapsed() < TIME_TO_QUIT && !servers_in(directory).is_empty() {
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(2));
     }
     for process in servers_in(directory) {
         let _ = kill_process(process, Signal::KILL);

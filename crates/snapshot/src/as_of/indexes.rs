@@ -1,8 +1,9 @@
 //! What a range of WAL does, from stored indexes where there are any and from the segments elsewhere.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
-use pgreel_base::{Progress, Result, parallel};
+use pgreel_base::{Progress, Result, lock, parallel};
 use pgreel_history::{Segments, TimelineWal};
 use pgreel_repo::wal::index::{Changes, Indexer, Piece, SegmentIndex, StoredIndex};
 use pgreel_wal::layout::RecordHeader;
@@ -45,6 +46,8 @@ pub(super) fn visit(
         progress.advance(size.bytes());
         visit(size.start_of(number).max(range.start), changes)
     };
+    // A quiet server leaves thousands of nearly empty segments, for which new memory would cost more than decoding.
+    let spare = Mutex::new(Vec::new());
     for numbers in numbers.chunks(AT_A_TIME) {
         let stored = parallel::map(numbers, wal.cluster.repository().lookups(), |&number| {
             let is_whole = range.start <= size.record_start(size.start_of(number))
@@ -53,7 +56,10 @@ pub(super) fn visit(
             if is_usable { stored(wal, number) } else { Ok(None) }.map(|index| (number, index))
         })?;
         let complete = |(number, stored): (u64, Option<SegmentIndex>)| {
-            (number, stored.map_or_else(|| scan(wal, number, &range), Ok))
+            let mut buffer = lock(&spare).pop().unwrap_or_default();
+            let index = stored.map_or_else(|| scan(wal, number, &range, &mut buffer), Ok);
+            lock(&spare).push(buffer);
+            (number, index)
         };
         parallel::ordered(stored, threads, complete, |indexes| {
             for (number, index) in indexes {
@@ -86,12 +92,12 @@ fn stored(wal: &TimelineWal, number: u64) -> Result<Option<SegmentIndex>> {
 }
 
 /// The index of those records of a segment that begin in `range`.
-fn scan(wal: &TimelineWal, number: u64, range: &Range<Lsn>) -> Result<SegmentIndex> {
+fn scan(wal: &TimelineWal, number: u64, range: &Range<Lsn>, buffer: &mut Vec<u8>) -> Result<SegmentIndex> {
     let size = wal.cluster.segment_size();
     let end = range.end.min(size.start_of(number + 1));
     let (mut reader, mut indexer) = (Reader::new(), Indexer::new(wal.cluster.identity().major));
     let (mut broken, mut malformed) = (None, None);
-    wal.read(number, &mut Vec::new(), &mut |pages| {
+    wal.read(number, buffer, &mut |pages| {
         let mut records = reader.feed(pages);
         loop {
             match records.next_record() {

@@ -1,16 +1,16 @@
 //! The records about pages in each stretch of WAL, decoded when they are first needed and then kept for a while.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use pgreel_base::Result;
+use pgreel_base::{Result, lock};
 use pgreel_history::TimelineWal;
 use pgreel_repo::wal::index::ForkId;
 use pgreel_wal::typed::xlog;
 use pgreel_wal::{Lsn, Record, Rmgr};
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::unfit;
 use crate::cached_files::FEW_ITEMS;
@@ -20,6 +20,7 @@ pub(super) struct Stretches {
     wal: TimelineWal,
     places: Vec<Range<Lsn>>,
     cache: Cache<u32, Arc<PageRecords>, ByMemory>,
+    asked_for: Mutex<FxHashSet<u32>>,
     threads: usize,
 }
 
@@ -88,6 +89,7 @@ impl Stretches {
             wal,
             places: Vec::new(),
             cache: Cache::with_weighter(FEW_ITEMS, memory / 2, ByMemory),
+            asked_for: Mutex::default(),
             threads,
         }
     }
@@ -118,7 +120,9 @@ impl Stretches {
         keep: bool,
         is_wanted: impl Fn(ForkId, u32) -> bool,
     ) -> Result<Arc<PageRecords>> {
-        match keep {
+        // Keeping all costs as much as decoding, and most stretches serve one lookup. A download costs more than either.
+        let is_wanted_again = !lock(&self.asked_for).insert(stretch);
+        match keep && (is_wanted_again || self.wal.cluster.repository().is_remote()) {
             true => self.cache.get_or_insert_with(&stretch, || self.decode(stretch, |_, _| true)),
             false => self.cache.get(&stretch).map_or_else(|| self.decode(stretch, is_wanted), Ok),
         }
