@@ -23,14 +23,17 @@ pub mod receive;
 pub mod restore;
 pub mod setup;
 pub mod status;
+pub mod sync;
 pub mod timeline;
 pub mod undo;
 pub mod verify;
 
 mod conf;
+mod copies;
 mod damage;
 mod datadir;
 mod failure;
+mod mending;
 mod releases;
 mod replay;
 mod scratch;

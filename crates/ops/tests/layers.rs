@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const JOBS: [&str; 15] = [
+const JOBS: [&str; 16] = [
     "archive", "backup", "check", "drill", "expire", "extract", "fetch", "inspect", "merge", "receive",
-    "restore", "setup", "status", "undo", "verify",
+    "restore", "setup", "status", "sync", "undo", "verify",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

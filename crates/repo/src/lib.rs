@@ -21,6 +21,8 @@ mod marker;
 pub mod notes;
 mod object;
 mod open;
+mod parcel;
+mod passphrase;
 mod pool;
 mod profile;
 mod repository;

@@ -4,7 +4,6 @@ use anyhow::Result;
 use jiff::fmt::friendly::{Designator, Spacing, SpanPrinter};
 use jiff::{Span, Timestamp};
 use pgreel_ops::expire::{self, Kept, Options, Policy, Reason, Report};
-use pgreel_repo::backup::BackupId;
 use serde_json::json;
 
 use crate::output::{self, Progress, bytes, counted};
@@ -33,8 +32,8 @@ pub struct Args {
     keep_yearly: Option<NonZeroUsize>,
     /// Remove this backup and no other, whatever the rules above say. Repeat it for several
     #[arg(long, value_name = "ID")]
-    backup: Vec<BackupId>,
-    /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories
+    backup: Vec<input::BackupName>,
+    /// Also give up the data of an interrupted backup, and the WAL that is held for restored directories and for copies
     #[arg(long)]
     reclaim: bool,
     /// Say what would be removed, but remove nothing
@@ -44,8 +43,8 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct PinArgs {
-    /// The backup, as `pgreel status` lists it
-    id: BackupId,
+    /// The backup, as `pgreel status` lists it, or `latest`
+    id: input::BackupName,
     /// Why it is kept
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
@@ -56,30 +55,36 @@ pub struct PinArgs {
 
 #[derive(clap::Args)]
 pub struct UnpinArgs {
-    /// The backup, as `pgreel status` lists it
-    id: BackupId,
+    /// The backup, as `pgreel status` lists it, or `latest`
+    id: input::BackupName,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
     signals::exit_on_signal()?;
-    let count = |flag: Option<NonZeroUsize>, setting| flag.or(setting).map(usize::from);
+    // It rewrites packs, also in a copy that takes no other writer. Its lease keeps `sync` off.
+    settings.repository_or_copy()?;
+    let cluster = settings.cluster()?;
+    let stored = if args.backup.is_empty() { settings.retention(&cluster)? } else { Policy::default() };
+    let count = |flag: Option<NonZeroUsize>, setting| flag.map(usize::from).or(setting);
     let policy = Policy {
-        keep: count(args.keep, settings.keep()),
-        window: args.window.or(settings.window()),
-        keep_daily: count(args.keep_daily, settings.keep_daily()),
-        keep_weekly: count(args.keep_weekly, settings.keep_weekly()),
-        keep_monthly: count(args.keep_monthly, settings.keep_monthly()),
-        keep_yearly: count(args.keep_yearly, settings.keep_yearly()),
+        keep: count(args.keep, stored.keep),
+        window: args.window.or(stored.window),
+        keep_daily: count(args.keep_daily, stored.keep_daily),
+        keep_weekly: count(args.keep_weekly, stored.keep_weekly),
+        keep_monthly: count(args.keep_monthly, stored.keep_monthly),
+        keep_yearly: count(args.keep_yearly, stored.keep_yearly),
     };
-    let options =
-        Options { policy, backups: args.backup.clone(), reclaim: args.reclaim, dry_run: args.dry_run };
-    let report = expire::expire(&settings.cluster()?, &options, &Progress::new())?;
+    let backups = args.backup.iter().map(|name| name.id_in(&cluster, None)).collect::<Result<_, _>>()?;
+    let options = Options { policy, backups, reclaim: args.reclaim, dry_run: args.dry_run };
+    let report = expire::expire(&cluster, &options, &Progress::new())?;
     output::report(settings.json(), &report, describe)
 }
 
 pub fn pin(settings: &Settings, PinArgs { id, note, until }: PinArgs) -> Result<()> {
     signals::exit_on_signal()?;
-    let pin = expire::pin(&settings.cluster()?, &id, note, until)?;
+    let cluster = settings.cluster()?;
+    let id = id.id_in(&cluster, None)?;
+    let pin = expire::pin(&cluster, &id, note, until)?;
     let result = json!({ "id": id, "pinned": true, "note": pin.note, "until": pin.until });
     output::report(settings.json(), &result, |_| {
         let pinned = pinned(pin.until, pin.note.as_deref());
@@ -88,7 +93,9 @@ pub fn pin(settings: &Settings, PinArgs { id, note, until }: PinArgs) -> Result<
 }
 
 pub fn unpin(settings: &Settings, UnpinArgs { id }: &UnpinArgs) -> Result<()> {
-    expire::unpin(&settings.cluster()?, id)?;
+    let cluster = settings.cluster()?;
+    let id = id.id_in(&cluster, None)?;
+    expire::unpin(&cluster, &id)?;
     output::report(settings.json(), &json!({ "id": id, "pinned": false }), |_| {
         format!("Backup {id} is not pinned.")
     })
@@ -120,6 +127,14 @@ fn describe(report: &Report) -> String {
         lines.push(format!(
             "The WAL for {} on {} stays until its recovery ends, or until {:.0}.",
             held.directory, held.host, held.until
+        ));
+    }
+    for held in &report.held_for_copies {
+        lines.push(format!(
+            "The copy at {} lacks {}. That WAL stays until `pgreel sync` has run, or until {:.0}.",
+            held.repository,
+            counted(held.segments, "segment"),
+            held.until
         ));
     }
     lines.push(format!(

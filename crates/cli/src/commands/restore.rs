@@ -4,7 +4,6 @@ use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
 use pgreel_history::{AtGap, Goal, Target};
 use pgreel_ops::restore::{self, Report, Request, ServerState};
-use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
 use crate::input;
@@ -38,9 +37,9 @@ pub struct Args {
     /// Follow this timeline [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeline: Option<u32>,
-    /// Start from this backup [default: the newest before the target]
+    /// Start from this backup, or from the `latest` [default: the newest before the target]
     #[arg(long, value_name = "ID")]
-    backup: Option<BackupId>,
+    backup: Option<input::BackupName>,
     /// Make a standby. It streams from the server that -d or PGHOST names
     #[arg(long)]
     standby: bool,
@@ -64,7 +63,7 @@ pub struct Args {
     /// Give the copy a setting, as in port=5433; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
     set: Vec<(String, String)>,
-    /// Restore only this database, and the templates; may be repeated
+    /// Restore only this database, with template0 and template1; may be repeated
     #[arg(long, value_name = "NAME")]
     database: Vec<String>,
     /// Start the server, and wait until it takes writes, streams or has paused
@@ -143,7 +142,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
             exclusive: args.exclusive,
             timeline: args.timeline.map(Timeline),
-            backup: args.backup,
+            backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,
             at_gap: match (args.stop_at_gap, args.standby) {
                 (_, true) if !has_target => AtGap::Follow,
                 (true, _) => AtGap::Stop,
@@ -239,7 +238,7 @@ fn describe(report: &Report) -> String {
         );
     }
     if !report.databases.is_empty() {
-        text += &format!("  only:    {}, and the templates\n", report.databases.join(", "));
+        text += &format!("  only:    {}, with template0 and template1\n", report.databases.join(", "));
     }
     if report.takes_later_wal {
         text += "  WAL that is archived before the server starts is recovered too\n";

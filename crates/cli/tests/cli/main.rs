@@ -39,6 +39,7 @@ mod starting;
 mod status;
 mod storage;
 mod support;
+mod sync;
 mod tail;
 mod targets;
 mod timelines;

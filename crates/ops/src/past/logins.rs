@@ -56,6 +56,7 @@ impl Logins {
         })?;
         let mut databases: Vec<String> = usable(LoginCatalog::Databases)?.collect();
         databases.sort();
+        databases.dedup();
         Ok(Logins { superuser, databases, opened })
     }
 

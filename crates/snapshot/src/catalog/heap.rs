@@ -90,19 +90,15 @@ pub fn tuples(page: &Page) -> impl Iterator<Item = (u16, Xid, State, Row)> {
     stored_tuples(page).map(|(item, header, row)| (item, Xid(header.xmin.get()), header.state(), row))
 }
 
-/// The rows that a query sees, but for any that was updated while another transaction had a lock on it.
-pub fn visible_rows<E>(
-    page: &Page,
-    mut has_committed: impl FnMut(Xid) -> Result<bool, E>,
-) -> Result<Vec<Row>, E> {
+/// The rows of a page that a new session would see. One that a multixact has changed is among them.
+pub fn visible<E>(page: &Page, has_committed: impl Fn(Xid) -> Result<bool, E>) -> Result<Vec<Row>, E> {
     let mut rows = Vec::new();
-    for (_, header, row) in stored_tuples(page) {
+    for (_, header, row) in stored_tuples(page).filter(|(_, header, _)| header.state() != State::Dead) {
         let flags = header.logged.flags.get();
-        let is_removed = match header.state() {
-            State::Doubtful => flags & XMAX_IS_MULTI != 0 || has_committed(Xid(header.xmax.get()))?,
-            state => state == State::Dead,
-        };
-        if !is_removed && (flags & XMIN_COMMITTED != 0 || has_committed(Xid(header.xmin.get()))?) {
+        let may_be_gone = header.state() == State::Doubtful && flags & XMAX_IS_MULTI == 0;
+        if (flags & XMIN_COMMITTED != 0 || has_committed(Xid(header.xmin.get()))?)
+            && !(may_be_gone && has_committed(Xid(header.xmax.get()))?)
+        {
             rows.push(row);
         }
     }

@@ -5,7 +5,7 @@ use pgreel_wal::Xid;
 
 use super::Row;
 use super::files::pairs;
-use super::heap::{edit_rows, visible_rows};
+use super::heap::{edit_rows, visible};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoginCatalog {
@@ -38,13 +38,13 @@ impl LoginCatalog {
     pub fn usable<E>(
         self,
         page: &Page,
-        has_committed: impl FnMut(Xid) -> Result<bool, E>,
+        has_committed: impl Fn(Xid) -> Result<bool, E>,
     ) -> Result<Vec<(u32, Vec<u8>)>, E> {
         let is_usable = |row: &&Row| match self {
             LoginCatalog::Roles => row.is_superuser_with_login(),
             LoginCatalog::Databases => row.allows_connections(),
         };
-        let rows = visible_rows(page, has_committed)?;
+        let rows = visible(page, has_committed)?;
         Ok(rows.iter().filter(is_usable).filter_map(|row| Some((row.oid(), row.name()?.to_vec()))).collect())
     }
 }
