@@ -3,7 +3,7 @@
 use pgreel_base::{Error, Result, unless_lost};
 use pgreel_wal::{FileName, Segment};
 
-use super::{ArchivedFile, Meta, Summary, summary};
+use super::{ArchivedFile, Meta, Summary, index, summary};
 use crate::Cluster;
 use crate::frame::Content;
 use crate::object::{Head, from_binary};
@@ -59,7 +59,21 @@ impl FileParcel<'_> {
 
     /// Stores the file unless its name is taken. Returns the bytes that were added.
     pub fn deliver(&self, to: &Cluster) -> Result<u64> {
-        Ok(self.deliver_parts(to)? + to.repository().accept(&self.parcel)?)
+        let parts = self.deliver_parts(to)?;
+        let (file, index) =
+            to.repository().both(|| to.repository().accept(&self.parcel), || self.deliver_index(to));
+        Ok(parts + file? + index.inspect_err(index::warn_of).unwrap_or(0))
+    }
+
+    /// One that is absent or damaged is left to the copy's `verify`.
+    fn deliver_index(&self, to: &Cluster) -> Result<u64> {
+        let FileName::Segment(name) = self.name else { return Ok(0) };
+        if !index::is_worthwhile(&contents(&self.parcel.0.head)?) {
+            return Ok(0);
+        }
+        let parcel =
+            unless_lost(self.from.repository().parcel(&self.from.index_key(self.from.segment(name)?)))?;
+        parcel.map_or(Ok(0), |parcel| to.repository().accept(&parcel))
     }
 
     /// Takes the place of the file that is there, which is kept under `superseded/`.

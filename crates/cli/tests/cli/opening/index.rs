@@ -82,3 +82,15 @@ fn expire_removes_an_index_with_its_segment_but_not_under_an_open_server() {
     expire();
     assert_eq!(shop.objects("index"), Vec::<std::path::PathBuf>::new());
 }
+
+#[test]
+fn sync_takes_each_index_along_and_is_not_held_up_by_a_damaged_one() {
+    let shop = Shop::new();
+    let (indexes, copy) = (shop.objects("index"), std::path::PathBuf::from(shop.repo.path("copy")));
+    flip(&indexes[0], -20);
+    shop.pgreel.command().arg("sync").arg(&copy).succeed();
+    let is_copied = |path| copy.join(std::path::Path::strip_prefix(path, shop.repo.root()).unwrap()).exists();
+    assert!(!is_copied(&indexes[0]) && indexes[1..].iter().all(|path| is_copied(path)));
+    let mut open = shop.open(&["--", "psql", "-AtXc", super::TOTAL]);
+    assert_eq!(open.env("PGREEL_REPO", &copy).succeed(), Shop::LAST_TOTAL);
+}

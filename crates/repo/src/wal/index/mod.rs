@@ -15,7 +15,7 @@ use zerocopy::FromBytes;
 
 pub use indexer::Indexer;
 pub use stored::StoredIndex;
-pub(super) use stored::{PreparedIndex, warn_of};
+pub(super) use stored::{PreparedIndex, is_worthwhile, warn_of};
 
 /// The index of one segment.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

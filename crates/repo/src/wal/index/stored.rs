@@ -80,7 +80,7 @@ impl Cluster {
         contents: &[Content],
         index: &SegmentIndex,
     ) -> Option<PreparedIndex> {
-        if contents.iter().map(|content| u64::from(content.used)).sum::<u64>() < SMALLEST_INDEXED {
+        if !is_worthwhile(contents) {
             return None;
         }
         let key = self.index_key(segment);
@@ -97,6 +97,11 @@ impl PreparedIndex {
     pub(in crate::wal) fn replace(&self, cluster: &Cluster) -> Result<()> {
         cluster.shared().replace(&self.key, &self.meta, &self.frames).map(drop)
     }
+}
+
+/// Whether a segment with these frames gets an index.
+pub(in crate::wal) fn is_worthwhile(contents: &[Content]) -> bool {
+    contents.iter().map(|content| u64::from(content.used)).sum::<u64>() >= SMALLEST_INDEXED
 }
 
 /// Archiving goes on without an index.
