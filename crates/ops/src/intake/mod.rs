@@ -70,7 +70,7 @@ pub fn store(cluster: Cluster, file: &impl Source, repair: bool) -> Result<Unack
         }
         FileName::History(_) => {
             let mut content = Vec::new();
-            file.open()?.read_to_end(&mut content)?;
+            file.open()?.take(len).read_to_end(&mut content)?;
             crate::clusters::copy::ensure_whole(&content).map(|()| None)?
         }
         FileName::Backup(..) => None,
