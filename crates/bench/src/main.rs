@@ -12,10 +12,12 @@ mod end_to_end;
 mod faults;
 mod inspect;
 mod native;
+mod past;
 mod pglz;
 mod receive;
 mod restore;
 mod run_oracle;
+mod run_pasts;
 mod run_seals;
 mod sample;
 mod scale;
@@ -33,6 +35,8 @@ enum Benchmark {
     Backup(backup::Args),
     /// Restore to a promoted server, beside PostgreSQL's own replay
     Restore(restore::Args),
+    /// The time to a first answer through `open`, `extract` beside a restore, and what the block index costs
+    Past(past::Args),
     /// Time and memory of status, restore --dry-run and expire with many files and segments
     Scale(scale::Args),
     /// Copy a repository to MinIO beside rclone, and keep it up to date among many segments
@@ -49,6 +53,8 @@ enum Benchmark {
     Oracle(run_oracle::Args),
     /// Seal restores at seeded positions, and compare each with a promotion by PostgreSQL
     Seals(run_seals::Args),
+    /// Open the past at seeded positions, and compare each page with a sealed restore's
+    Pasts(run_pasts::Args),
     /// Crash, fail over, back up, merge and expire under load, then restore moments along the way
     Soak(soak::Args),
     /// `wal stats` beside pg_waldump, and `wal events` over a long archive
@@ -66,6 +72,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Archive(args) => archive::run(&args),
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
+        Benchmark::Past(args) => past::run(&args),
         Benchmark::Scale(args) => scale::run(&args),
         Benchmark::Sync(args) => sync::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
@@ -74,6 +81,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Corpus(args) => corpus::run(&args),
         Benchmark::Oracle(args) => run_oracle::run(&args),
         Benchmark::Seals(args) => run_seals::run(&args),
+        Benchmark::Pasts(args) => run_pasts::run(&args),
         Benchmark::Soak(args) => soak::run(&args),
         Benchmark::Inspect(args) => inspect::run(&args),
         Benchmark::Faults(args) => faults::run(&args),

@@ -8,20 +8,24 @@
 
 pub mod archive;
 pub mod backup;
+pub mod changes;
 pub mod check;
 pub mod clusters;
 pub mod drill;
 pub mod expire;
+pub mod extract;
 pub mod fetch;
 pub mod inspect;
 pub mod intake;
 pub mod merge;
+pub mod past;
 pub mod receive;
 pub mod restore;
 pub mod setup;
 pub mod status;
 pub mod sync;
 pub mod timeline;
+pub mod undo;
 pub mod verify;
 
 mod conf;
@@ -33,11 +37,15 @@ mod mending;
 mod releases;
 mod replay;
 mod scratch;
+mod script;
 mod seal;
 mod session;
 mod text;
+mod typed_name;
+mod verbatim;
 mod wal_settings;
 
 pub use clusters::choose_cluster;
 pub use failure::describe;
 pub use text::shell_text;
+pub use typed_name::spelled_name;

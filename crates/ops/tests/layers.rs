@@ -3,14 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const JOBS: [&str; 14] = [
-    "archive", "backup", "check", "drill", "expire", "fetch", "inspect", "merge", "receive", "restore",
-    "setup", "status", "sync", "verify",
+const JOBS: [&str; 16] = [
+    "archive", "backup", "check", "drill", "expire", "extract", "fetch", "inspect", "merge", "receive",
+    "restore", "setup", "status", "sync", "undo", "verify",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| sources(&entry.unwrap().path())).collect(),
+        Err(_) if path.extension().is_some_and(|ending| ending == "sql") => Vec::new(),
         Err(_) => vec![path.with_extension("rs")],
     }
 }

@@ -31,6 +31,8 @@ pub enum Kind {
     AfterDatabaseFiles,
     AfterCheckpointOrSetting,
     AroundPromotion,
+    /// A crash has cut the record before it short.
+    AfterAbandonedRecord,
 }
 
 impl Kind {
@@ -58,14 +60,19 @@ pub fn by_kind(archive: &Archive) -> Result<BTreeMap<Kind, Vec<Lsn>>> {
             let drops =
                 xact::parse(record, archive.control.major())?.is_some_and(|it| it.dropped().next().is_some());
             let promotes = matches!(parsed, Some(Xlog::EndOfRecovery { .. }));
-            let before =
-                [drops.then_some(Kind::BeforeDropCommits), promotes.then_some(Kind::AroundPromotion)];
+            let overwrites = (record.rmgr(), record.kind()) == (Rmgr::XLOG, xlog::OVERWRITE_CONTRECORD);
+            let before = [
+                drops.then_some(Kind::BeforeDropCommits),
+                promotes.then_some(Kind::AroundPromotion),
+                overwrites.then_some(Kind::AfterAbandonedRecord),
+            ];
             for kind in after.iter().copied().chain(before.into_iter().flatten()) {
                 found.entry(kind).or_default().push(record.lsn());
             }
         }
         after = kinds_after(record, archive.control.segment_size().bytes());
         is_consistent |= matches!(parsed, Some(Xlog::BackupEnd { start }) if start == archive.label.start);
+        is_consistent |= archive.label.from_standby && record.end() >= archive.control.min_recovery_point();
         Ok(matches!(parsed, Some(Xlog::RestorePoint { name: b"end", .. })).then_some(()))
     })?;
     Ok(found)

@@ -3,15 +3,19 @@
 mod backup;
 mod check;
 mod cluster;
+mod diff;
 mod drill;
 mod expire;
+mod extract;
 mod fetch;
 mod init;
 mod inspect;
 mod keys;
 mod merge;
 mod module;
+mod open;
 mod pack;
+mod past_flags;
 mod push;
 mod receive;
 mod restore;
@@ -19,6 +23,8 @@ mod setup;
 mod status;
 mod sync;
 mod timeline;
+mod transaction_flags;
+mod undo;
 mod verify;
 
 use std::process::ExitCode;
@@ -54,6 +60,14 @@ enum Command {
     Backup(backup::Args),
     /// Make a data directory that recovers to a point in time
     Restore(restore::Args),
+    /// Query the database as it was at a point in time, without a restore
+    Open(open::Args),
+    /// Print SQL for psql that loads tables as they were, dropped ones too
+    Extract(extract::Args),
+    /// Show the rows that a transaction deleted, inserted and updated
+    Diff(diff::Args),
+    /// Print SQL for psql that puts back the rows that a transaction changed
+    Undo(undo::Args),
     /// Show backups, recoverable windows, gaps and space
     Status(status::Args),
     /// Read everything back, and say what any damage costs
@@ -95,6 +109,9 @@ enum Command {
     /// The recovery_end_command of a restored server
     #[command(hide = true)]
     ForgetRecovery,
+    /// Clear a scratch directory once its process has ended
+    #[command(hide = true)]
+    ClearScratch { directory: std::path::PathBuf },
     /// Write the manual pages into a directory
     #[command(hide = true)]
     Man { directory: std::path::PathBuf },
@@ -108,7 +125,7 @@ enum Wal {
     ///
     /// Exits with 1 if PostgreSQL may go on without the file, and with 126 on any other failure, which stops recovery.
     Fetch(fetch::Args),
-    /// List drops, truncations and mass changes, and how to recover to just before one
+    /// List drops, truncations and mass changes, and the commands that take one back
     Events(inspect::events::Args),
     /// Show where the WAL volume goes
     Stats(inspect::stats::Args),
@@ -143,12 +160,19 @@ impl Cli {
     pub fn is_quiet(&self) -> bool {
         let shows = matches!(
             self.command,
-            Command::Status(_) | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
+            Command::Status(_)
+                | Command::Open(_)
+                | Command::Diff(_)
+                | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
         );
         self.flags.quiet && !shows
     }
 
     pub fn run(self) -> Result<ExitCode> {
+        if let Command::ClearScratch { directory } = &self.command {
+            pgreel_ops::past::clear_scratch_once_abandoned(directory);
+            return Ok(ExitCode::SUCCESS);
+        }
         let purpose = match self.command {
             Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
                 Purpose::Archive
@@ -168,6 +192,10 @@ impl Cli {
             Command::Check(args) => check::run(settings, &args)?,
             Command::Backup(args) => backup::run(settings, args)?,
             Command::Restore(args) => restore::run(settings, args)?,
+            Command::Open(args) => return open::run(settings, args),
+            Command::Extract(args) => extract::run(settings, args)?,
+            Command::Diff(args) => diff::run(settings, args)?,
+            Command::Undo(args) => undo::run(settings, args)?,
             Command::Status(args) => status::run(settings, &args)?,
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,
@@ -184,7 +212,7 @@ impl Cli {
             Command::Wal(Wal::Dump(args)) => inspect::dump::run(settings, args)?,
             Command::Wal(Wal::Pack(args)) => pack::pack(settings, &args)?,
             Command::Wal(Wal::Unpack(args)) => pack::unpack(settings, &args)?,
-            Command::Wal(Wal::Worker) => {}
+            Command::Wal(Wal::Worker) | Command::ClearScratch { .. } => {}
             Command::Cluster(command) => cluster::run(settings, &command)?,
             Command::Timeline(command) => timeline::run(settings, &command)?,
             Command::Module(command) => module::run(settings, command)?,
