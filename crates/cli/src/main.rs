@@ -1,5 +1,7 @@
 //! The `pgreel` command: arguments, settings and output. The work is in `pgreel-ops`.
 
+#[allow(unsafe_code)]
+mod allocator;
 mod arguments;
 mod commands;
 mod input;

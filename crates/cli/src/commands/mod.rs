@@ -173,6 +173,9 @@ impl Cli {
             pgreel_ops::past::clear_scratch_once_abandoned(directory);
             return Ok(ExitCode::SUCCESS);
         }
+        if let Command::Open(_) | Command::Extract(_) | Command::Diff(_) | Command::Undo(_) = self.command {
+            crate::allocator::share_freed_memory();
+        }
         let purpose = match self.command {
             Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
                 Purpose::Archive

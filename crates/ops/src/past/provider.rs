@@ -6,13 +6,11 @@ mod protocol;
 use std::collections::{HashMap, HashSet};
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use crossbeam_channel::{Receiver, Select, Sender, bounded};
 use pgreel_base::lock;
 use pgreel_datadir::PAGE_SIZE;
 use pgreel_datadir::page::Page;
@@ -49,14 +47,10 @@ impl Provider {
         let listener =
             UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
         let (listener, shared) = (Arc::new(listener), Arc::new((pages, Mutex::default())));
-        let mut workers = Vec::new();
         for _ in 0..THREADS {
-            let ((worker, clients), shared) = (bounded(0), shared.clone());
-            std::thread::Builder::new().spawn(move || serve(&clients, &shared.0, &shared.1))?;
-            workers.push(worker);
+            let (listener, shared) = (listener.clone(), shared.clone());
+            std::thread::Builder::new().spawn(move || serve(&listener, &shared.0, &shared.1))?;
         }
-        let listening = listener.clone();
-        std::thread::Builder::new().spawn(move || dispatch(&listening, &workers))?;
         Ok(Provider { listener, socket })
     }
 
@@ -72,30 +66,20 @@ impl Drop for Provider {
     }
 }
 
-/// Gives each client to the first worker that is idle. The allocator keeps apart what each thread has freed, so taking
-/// turns would hold the memory of a scan many times over.
-fn dispatch(listener: &UnixListener, workers: &[Sender<UnixStream>]) {
+fn serve(listener: &UnixListener, pages: &Pages, reported: &Mutex<HashSet<String>>) {
+    let mut buffer = Vec::new();
     loop {
-        match listener.accept() {
-            Ok((client, _)) => {
-                let mut select = Select::new_biased();
-                workers.iter().for_each(|worker| _ = select.send(worker));
-                let idle = select.select();
-                let worker = &workers[idle.index()];
-                let _an_error_for_the_client = idle.send(worker, client);
-            }
+        let mut client = match listener.accept() {
+            Ok((client, _)) => client,
             Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => return,
             // Descriptors are short for the moment.
-            Err(_) => std::thread::sleep(std::time::Duration::from_millis(10)),
-        }
-    }
-}
-
-fn serve(clients: &Receiver<UnixStream>, pages: &Pages, reported: &Mutex<HashSet<String>>) {
-    let mut buffer = Vec::new();
-    for mut client in clients {
-        // This comes before the hang-up, so that the cause is shown before the server's error. A panic shows its own.
-        if let Ok(Err(error)) = catch_unwind(AssertUnwindSafe(|| answer(&mut client, pages, &mut buffer))) {
+            Err(_) => {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+                continue;
+            }
+        };
+        // This comes before the hang-up, so that the cause is shown before the server's error.
+        if let Err(error) = answer(&mut client, pages, &mut buffer) {
             let (text, mut reported) = (crate::describe(&error).to_string(), lock(reported));
             if reported.len() < MOST_REPORTS && reported.insert(text.clone()) {
                 tracing::warn!("a page cannot be read: {text}");
