@@ -63,6 +63,8 @@ pub struct Transaction {
 /// A transaction whose tables are known, and whose rows have not been read yet.
 pub struct Comparison<'a> {
     pub transaction: Transaction,
+    /// With its subtransactions.
+    pub(crate) xids: Vec<Xid>,
     request: &'a Request,
     footprint: Footprint,
     findings: Findings,
@@ -164,8 +166,15 @@ impl<'a> Comparison<'a> {
             database,
             database_oid: footprint.database(),
         };
-        let mut comparison =
-            Comparison { transaction, request, footprint, findings, sides, _servers: [before, after] };
+        let mut comparison = Comparison {
+            transaction,
+            xids: commit.xids,
+            request,
+            footprint,
+            findings,
+            sides,
+            _servers: [before, after],
+        };
         comparison.keep_named_tables()?;
         Ok(comparison)
     }

@@ -5,15 +5,16 @@ use std::collections::BTreeSet;
 use pgreel_base::{Result, lock};
 use pgreel_history::{BackupProblem, ClusterHistory};
 use pgreel_repo::backup::{BackupId, BackupInfo};
-use pgreel_repo::notes::{self, Copied};
+use pgreel_repo::notes::{self, BrokenBackup, Copied, LAST, Verification};
 use pgreel_repo::{Hold, Work};
-use pgreel_wal::Lsn;
+use pgreel_wal::{Lsn, Segment};
 
 use super::packs::Packer;
 use super::{Pair, Tally, marks};
 
 /// The copy has been given the WAL that `source` lists.
 pub(super) fn sync(pair: &Pair, source: &ClusterHistory, tally: &Tally) -> Result<()> {
+    report_damage_in_copy(pair, source, tally)?;
     // Manifests first: a backup's note is there by the time that `expire` removes it.
     let listed: BTreeSet<BackupId> = pair.copy.backup_ids()?.into_iter().collect();
     let noted = notes::backups_with::<Copied>(&pair.copy)?;
@@ -62,6 +63,26 @@ pub(super) fn sync(pair: &Pair, source: &ClusterHistory, tally: &Tally) -> Resul
         }
         tally.add_bytes(bytes);
         lock(&tally.backups).push(id.clone());
+    }
+    Ok(())
+}
+
+/// A copy is not up to date while it is known to have lost what the original has.
+fn report_damage_in_copy(pair: &Pair, source: &ClusterHistory, tally: &Tally) -> Result<()> {
+    let has_failed = notes::readable::<Verification>(&pair.copy, LAST)?.is_some_and(|last| !last.success);
+    if !has_failed && notes::backups_with::<BrokenBackup>(&pair.copy)?.is_empty() {
+        return Ok(());
+    }
+    const REMEDY: &str = "`pgreel verify --mend-from` with the original, run on the copy, mends it";
+    let (copy, broken_in_source) = (ClusterHistory::take(&pair.copy)?, source.broken_backups());
+    for (id, problem) in copy.broken_backups() {
+        if source.inventory.backup(&id).is_some() && !broken_in_source.contains_key(&id) {
+            tally.add_fault(format!("backup {id}"), format!("in the copy, {problem}. {REMEDY}"));
+        }
+    }
+    let is_sound_in_source = |at: &&Segment| source.inventory.has(**at) && !source.damage.contains_key(at);
+    for segment in copy.damage.keys().filter(is_sound_in_source) {
+        tally.add_fault(pair.copy.name_of(*segment), format!("it is damaged in the copy. {REMEDY}"));
     }
     Ok(())
 }

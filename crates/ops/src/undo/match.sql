@@ -31,11 +31,12 @@ begin
                 select from pgreel_match m where m.tab = $1 and m.relation = t.tableoid and m.place = t.ctid)
             $sql$, t.stage, t.source, same_key) using t.tab;
     else
-        -- Equal rows cannot be told apart, so their number is compared with what it was after the transaction.
+        -- Of equal rows, only those that the transaction wrote are taken. Their number must be what it was after it.
         execute format($sql$
             with staged as (select s.n, s.side, %3$s as line from %1$s s),
             live as materialized (
-                select t.tableoid as relation, t.ctid as place, %4$s as line from %2$s t
+                select t.tableoid as relation, t.ctid as place, t.xmin in (table pgreel_xid) as is_own, %4$s as line
+                from %2$s t
                 where %4$s in (select line from staged where side <> 'seen') for no key update of t),
             balance as (
                 select line, sum(sign) as surplus
@@ -44,11 +45,14 @@ begin
             matched as (
                 insert into pgreel_match select $1, n, relation, place
                 from (select *, row_number() over (partition by line) nth from staged where side = 'new') s
-                join (select *, row_number() over (partition by line) nth from live) l using (line, nth))
+                join (select *, row_number() over (partition by line) nth from live where is_own) l using (line, nth)
+                returning n)
             insert into pgreel_conflict
             select $1, n, case side when 'new' then 'has been changed or deleted since' else 'exists again' end
             from staged left join balance using (line)
-            where side = 'new' and coalesce(surplus, -1) < 0 or side = 'old' and surplus > 0
+            where side = 'new' and (coalesce(surplus, -1) < 0 or n in (
+                    select n from staged where side = 'new' except table matched))
+                or side = 'old' and surplus > 0
             $sql$, t.stage, t.source, staged_text, live_text) using t.tab;
         execute format($sql$delete from %s where side = 'seen'$sql$, t.stage);
         analyze pgreel_match;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use pgreel_base::{Error, Progress, refused};
 use pgreel_client::quote_literal;
 use pgreel_history::ClusterHistory;
+use pgreel_wal::{Lsn, Timeline};
 
 use crate::changes::{self, Changes, Comparison, Lines, OtherChange, TableChanges, Transaction};
 use crate::script::{Script, array};
@@ -35,7 +36,7 @@ pub fn undo(
     progress: &dyn Progress,
     out: &mut dyn Write,
 ) -> Result<()> {
-    let comparison = Comparison::begin(history, &request.changes, progress)?;
+    let mut comparison = Comparison::begin(history, &request.changes, progress)?;
     let (xid, names_tables) = (request.changes.xid, !request.changes.tables.is_empty());
     let is_tolerable =
         |change: &OtherChange| names_tables && matches!(change, OtherChange::TableAltered { .. });
@@ -45,6 +46,7 @@ pub fn undo(
     for change in comparison.others() {
         tracing::warn!("transaction {xid} also {change}, which is not undone");
     }
+    let xids = std::mem::take(&mut comparison.xids);
     let changes = comparison.finish_with_lookalikes(progress)?;
     if changes.tables.is_empty() {
         return Err(refused!("transaction {xid} left every row as it was, so there is nothing to undo")
@@ -53,7 +55,7 @@ pub fn undo(
             )
             .into());
     }
-    let Transaction { system_id, lsn, time, database_oid, .. } = changes.transaction;
+    let Transaction { system_id, timeline, lsn, time, database_oid, .. } = changes.transaction;
     let title =
         format!("Undoes transaction {xid} of cluster {system_id}, which committed at {time} ({lsn}).");
     Script::write(out, &title, &changes.charset, |script| {
@@ -65,9 +67,20 @@ pub fn undo(
             system_id.0,
             database_oid.unwrap_or_default()
         ))?;
+        script.statement(&history_check(history, timeline, lsn))?;
+        script
+            .copy("pgreel_xid", |script| xids.iter().try_for_each(|xid| script.text(&format!("{xid}\n"))))?;
         (1..).zip(&changes.tables).try_for_each(|(number, table)| stage(script, &changes, number, table))?;
         Ok(format!("call pg_temp.pgreel_undo({xid}, skip_conflicts => {})", request.skip_conflicts))
     })
+}
+
+/// Another branch of the cluster may have the same rows by other work. `lsn` is the commit's, on the way to `chosen`.
+fn history_check(history: &ClusterHistory, chosen: Timeline, lsn: Lsn) -> String {
+    let own = history.wal(chosen).map_or(chosen, |wal| wal.history.timeline_at(lsn));
+    let heirs = history.timelines.iter().filter(|wal| wal.history.timeline_at(lsn) == own);
+    let heirs: Vec<String> = heirs.map(|wal| wal.timeline().to_string()).collect();
+    format!("call pg_temp.pgreel_check_history({own}, '{lsn}', '{{{}}}')", heirs.join(","))
 }
 
 /// Loads one table's changes into a temporary table.

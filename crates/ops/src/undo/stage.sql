@@ -4,6 +4,8 @@
 --   'seen'  for a row that a table without a key had after the transaction, changed or not.
 
 create temporary table pgreel_table (tab int, relation regclass, source text, stage text) on commit drop;
+-- The transaction and its subtransactions.
+create temporary table pgreel_xid (id xid) on commit drop;
 create temporary table pgreel_column (tab int, place int, name name, equals text, roles text[]) on commit drop;
 
 -- Fills in a pattern for each column that has a role: %1$I is its name, %2$s its name in the stage, %3$s its "=".
@@ -37,6 +39,32 @@ begin
     if not has_parameter_privilege('session_replication_role', 'set') then
         raise 'role "%" may not keep triggers and cascades from firing again', current_user
             using hint = 'Run psql as a superuser, or GRANT SET ON PARAMETER session_replication_role to the owner of the tables.';
+    end if;
+end $$;
+
+-- Whether the commit is in this server's past. A role that may not read the server's history goes by the archive's.
+create or replace procedure pg_temp.pgreel_check_history(written_on bigint, commit_lsn pg_lsn, heirs bigint[])
+language plpgsql as $$
+declare
+    present text = left(pg_walfile_name(pg_current_wal_lsn()), 8);
+    timeline bigint = ('x' || present)::bit(32)::bigint;
+    has_commit bool = timeline = any(heirs);
+    history text;
+begin
+    if timeline <> written_on and has_function_privilege('pg_read_binary_file(text, bigint, bigint, bool)', 'execute') then
+        history = encode(pg_read_binary_file(format('pg_wal/%s.history', present), 0, 1 << 24, true), 'escape');
+    end if;
+    if history is not null then
+        -- Each line names a timeline, and where it was left.
+        select bool_or(parent = written_on) and bool_and(fork > commit_lsn) into has_commit
+        from regexp_matches(history, '^([0-9]+)[[:space:]]+([0-9A-F]+/[0-9A-F]+)', 'gn') line,
+            lateral (select line[1]::bigint, line[2]::pg_lsn) fields (parent, fork)
+        where parent >= written_on;
+    end if;
+    if has_commit is not true or pg_current_wal_insert_lsn() <= commit_lsn then
+        raise 'the transaction is not in the past of this server, so there is nothing to undo'
+            using detail = format('It committed on timeline %s at %s, and the server is on timeline %s.', written_on, commit_lsn, timeline),
+                hint = 'Was the server restored to an earlier point? Only a superuser can tell for a timeline that is not archived.';
     end if;
 end $$;
 

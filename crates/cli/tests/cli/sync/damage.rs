@@ -96,3 +96,15 @@ fn a_repair_is_passed_on_and_another_servers_wal_is_not_joined() {
     pgreel.run(["sync", &two.place]).code(1).stdout_has("the copy has another file of this name");
     assert_eq!(status(&two.copy)["timelines"][0]["last_segment"], miniature.name(switched));
 }
+
+#[test]
+fn a_copy_with_known_damage_is_not_up_to_date() {
+    let two = Two::new();
+    two.add(0);
+    two.sync();
+    flip(&objects(&two.place, "packs")[0], -20);
+    two.copy.run(["verify"]).code(1);
+    two.repo.pgreel.run(["sync", &two.place]).code(1).stdout_has("--mend-from");
+    two.copy.run(["verify", "--mend-from", &two.repo.path("repo")]).success();
+    two.sync();
+}

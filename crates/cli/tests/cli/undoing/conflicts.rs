@@ -185,3 +185,35 @@ fn an_undo_can_be_undone() {
     site.undo(&events["events"].as_array().unwrap().last().unwrap()["xid"].to_string(), &[]).success();
     assert_eq!(site.rows("t"), "(2,1)");
 }
+
+#[test]
+fn a_second_run_spares_an_equal_row_of_later_work() {
+    let site = Site::new(&pgreel_testkit::newest(), "create table note (line text)");
+    let xid = site.commit("insert into note values ('a'); savepoint s; insert into note values ('b')");
+    site.commit("insert into note values ('a'), ('b')");
+    let script = site.script(&["undo", "--xid", &xid]);
+    site.load(&script).success();
+    site.load(&script).stderr_has("later work is in the way");
+    assert_eq!(site.rows("note"), "(a) (b)");
+}
+
+#[test]
+fn a_transaction_of_another_branch_is_not_undone() {
+    let postgres = pgreel_testkit::newest();
+    let site = Site::new(
+        &postgres,
+        "create table bill (id int primary key, paid bool); insert into bill values (1, false)",
+    );
+    let xid = site.commit("update bill set paid = true");
+    let script = site.script(&["undo", "--xid", &xid]);
+    let load = |copy: &pgreel_testkit::Cluster| copy.command("psql").arg("-X").input(&script[..]).outcome();
+
+    let without = site.repo.recover(&postgres, &["--xid", &xid, "--exclusive"]);
+    without.sql("update bill set paid = true; create table filler as select generate_series(1, 10000)");
+    load(&without).stderr_has("not in the past of this server");
+    assert_eq!(without.sql("select paid from bill"), "t");
+
+    let with = site.repo.recover(&postgres, &["--xid", &xid]);
+    load(&with).success();
+    assert_eq!(with.sql("select paid from bill"), "f");
+}
