@@ -113,13 +113,19 @@ fn check_at(pgreel: &Pgreel, corpus: &Corpus, lsn: Lsn, is_thorough: bool) -> Re
 
     let answers = |cluster: &mut Cluster| {
         cluster.start();
-        format!("{}\n{}", cluster.sql(STATE), cluster.digest())
+        let state = cluster.sql(STATE);
+        // They would hold their locks for ever.
+        for line in
+            cluster.sql("select database, format('commit prepared %L', gid) from pg_prepared_xacts").lines()
+        {
+            let (database, commit) = line.split_once('|').expect("two columns");
+            cluster.sql_in(database, commit);
+        }
+        format!("{state}\n{}", cluster.digest())
     };
     let (found, expected) = (answers(&mut native), answers(&mut stock));
     ensure!(found == expected, "the sealed copy says\n{found}\ninstead of\n{expected}");
     if is_thorough {
-        // They would hold locks for ever.
-        native.sql("select format('rollback prepared %L', gid) from pg_prepared_xacts \\gexec");
         native.assert_intact();
     }
     native.assert_clean_log(&[]);
