@@ -63,7 +63,7 @@ impl<'a> TypedName<'a> {
     }
 }
 
-/// A table's name as a person would type it, with quotes only where [`TypedName`] could take it for another.
+/// A table's name as a person would type it, with quotes only where `TypedName` could take it for another.
 pub fn spelled_name(schema: &str, name: &str) -> String {
     let spell = |part: &str| {
         let is_plain = |c: char| c.is_lowercase() || c.is_ascii_digit() || c == '_';
