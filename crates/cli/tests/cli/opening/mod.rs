@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use pgreel_bench::oracle::pasts;
-use pgreel_testkit::{Cluster, Opened, Pgreel, Postgres, Run, newest, test_each_major};
+use pgreel_testkit::{Cluster, Opened, Pgreel, Postgres, Run, newest, newest_with, test_each_major};
 
 use crate::support::{Repo, binary, files_under};
 
@@ -31,7 +31,11 @@ impl Shop {
     const LAST_TOTAL: &str = "20000|30000";
 
     fn new() -> Shop {
-        let (repo, postgres) = (Repo::new(), newest());
+        Shop::on(newest())
+    }
+
+    fn on(postgres: Postgres) -> Shop {
+        let repo = Repo::new();
         let server = repo.archiving(&postgres).checksums(false).set("timezone", "Asia/Tokyo").start();
         let server = Shop::fill(server, &repo.pgreel);
         let dropper = server.sql("begin; drop table orders; select pg_current_xact_id(); commit");
@@ -96,7 +100,7 @@ fn every_page_equals_that_of_a_sealed_restore(postgres: &Postgres) {
 
 #[test]
 fn it_runs_psql_or_a_command_and_exits_with_its_status() {
-    let shop = Shop::new();
+    let Some(shop) = newest_with("pg_dump").map(Shop::on) else { return };
     let psql = shop.open(&[]).input(format!("\\t\n\\a\n{TOTAL}; show timezone")).succeed();
     assert!(psql.ends_with(&format!("{}\nAsia/Tokyo", Shop::LAST_TOTAL)), "{psql}");
     shop.pgreel.run(["open", "--", "psql", "-c", TOTAL]).code(1).stderr_has("\"orders\" does not exist");
@@ -174,7 +178,7 @@ fn no_rule_of_the_original_keeps_the_user_out() {
 #[test]
 fn the_commands_of_the_page_work() {
     const PAGE: &str = include_str!("../../../../../docs/open.md");
-    let shop = Shop::new();
+    let Some(shop) = newest_with("pg_dump").map(Shop::on) else { return };
     let path = [shop.pgreel.path().parent().unwrap(), "/usr/bin".as_ref(), "/bin".as_ref()];
     let blocks = PAGE.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
     let lines: Vec<&str> = blocks.flat_map(str::lines).collect();

@@ -51,14 +51,20 @@ fn an_upload_is_repeated_in_full_until_the_store_has_really_taken_it() {
 fn a_write_that_fails_in_mid_file_leaves_no_object() {
     let (repo, miniature) = (Repo::new(), Miniature::get());
     repo.pgreel.run(miniature.push(1..2)).success();
-    let before = files_under(&repo.root());
+    // An index is small enough to get through, and counts only beside the segment whose hash it bears.
+    let objects = || {
+        let mut files = files_under(&repo.root());
+        files.retain(|path| path.extension().is_none_or(|extension| extension != "index"));
+        files
+    };
+    let before = objects();
     repo.pgreel
         .with_file_limit(2, true)
         .args(miniature.push(0..1))
         .outcome()
         .code(1)
         .stderr_has("File too large");
-    assert_eq!(files_under(&repo.root()), before);
+    assert_eq!(objects(), before);
     assert_eq!(
         repo.pgreel.with_file_limit(2, false).args(miniature.push(0..1)).outcome().status.code(),
         None
