@@ -237,14 +237,8 @@ impl ClusterHistory {
     /// The runs of segments that should be on the way to a timeline and are not. Each lies on one timeline.
     pub fn missing(&self, wal: &TimelineWal) -> Vec<(Timeline, Range<u64>)> {
         let backups = self.inventory.backups.iter().filter(|backup| wal.leads_from(backup));
-        let needed = backups.clone().map(|backup| wal.numbers(self.needed_by(backup)));
-        let mut needed: RangeSet<u64> = needed.map(|run| *run.start()..run.end() + 1).collect();
-        // The present is reached from the last backup. If a later one was lost, `expire` has cut that way.
-        if let Some(last) = backups.map(|backup| backup.start_lsn).max()
-            && self.newest_timeline() == Some(wal.timeline())
-        {
-            needed.insert(self.cluster.segment_size().number_of(last)..u64::MAX);
-        }
+        let needed = backups.map(|backup| wal.numbers(self.needed_by(backup)));
+        let needed: RangeSet<u64> = needed.map(|run| *run.start()..run.end() + 1).collect();
         let Some(first) = needed.first().into_iter().chain(wal.stored.first()).map(|run| run.start).min()
         else {
             return Vec::new();

@@ -155,6 +155,12 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
     let oldest_check_time = notes::oldest_check(cluster)?;
     let rivals = history.rivals()?;
     let has_corrupt_pages = backups.last().is_some_and(|backup| backup.info.corrupt_pages > 0);
+    let is_cut_off = gaps.is_empty() && broken.is_empty() && is_cut_off(&history, &timelines);
+    if is_cut_off {
+        tracing::warn!(
+            "no backup leads to the end of the archive: the last was lost after `expire` had removed the WAL before it. Take a backup"
+        );
+    }
     let faultless =
         broken.is_empty() && gaps.is_empty() && damage.is_empty() && history.without_history.is_empty();
     Ok(ClusterStatus {
@@ -168,6 +174,7 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
             Standing::Live | Standing::Retired => None,
         },
         healthy: faultless
+            && !is_cut_off
             && rivals.is_empty()
             && !has_corrupt_pages
             && last_drill.as_ref().is_none_or(|drill| drill.success)
@@ -216,6 +223,16 @@ fn backups(
         })
     };
     history.inventory.backups.iter().map(describe).collect()
+}
+
+/// Whether the newest timeline can be recovered only up to WAL that `expire` has removed, which counts as no gap.
+fn is_cut_off(history: &ClusterHistory, timelines: &[TimelineStatus]) -> bool {
+    let newest = timelines.iter().find(|line| Some(line.timeline) == history.newest_timeline());
+    let last_run = newest.and_then(|line| history.wal(line.timeline)?.stored.last().cloned());
+    let last_window = newest.and_then(|line| line.windows.last());
+    last_run
+        .zip(last_window)
+        .is_some_and(|(run, window)| window.start_lsn < history.cluster.segment_size().start_of(run.start))
 }
 
 fn space(ClusterHistory { cluster, inventory, .. }: &ClusterHistory) -> Result<Space> {

@@ -155,7 +155,7 @@ fn with_only_a_pinned_backup_left_the_present_is_out_of_reach() {
 
     fs::remove_file(repo.object(&last)).unwrap();
     assert_eq!(repo.pgreel.json(["status"])["clusters"][0]["healthy"], false);
-    repo.pgreel.run(["verify"]).code(1);
+    repo.pgreel.run(["status"]).stderr_has("no backup leads to the end of the archive");
 }
 
 #[test]

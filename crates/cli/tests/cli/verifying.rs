@@ -16,6 +16,8 @@ fn small_source(base: &Path) -> Cluster {
     let mut server = Cluster::builder(&newest()).segment_size_mb(1).plain_archive().start();
     server.base_backup(base, &[]);
     mark(&server, 1);
+    // Enough for a block index.
+    server.sql("create table filler as select generate_series(1, 3000)");
     server.archive_now();
     server.switch_timeline();
     mark(&server, 2);
