@@ -146,6 +146,14 @@ pub enum FileName {
 }
 
 impl FileName {
+    /// The timeline that the file belongs to.
+    pub fn timeline(self) -> Timeline {
+        match self {
+            FileName::Segment(name) | FileName::Partial(name) | FileName::Backup(name, _) => name.timeline(),
+            FileName::History(timeline) => timeline,
+        }
+    }
+
     /// Recognises a name, without a directory.
     pub fn parse(name: &str) -> Option<FileName> {
         if let Some(timeline) = name.strip_suffix(".history") {

@@ -80,7 +80,7 @@ impl Pass<'_> {
         let mut timelines = inventory.timelines();
         timelines.extend(inventory.histories.iter().chain(self.copy.arrivals.keys()));
         timelines.extend(inventory.tails.iter().map(|tail| tail.segment.timeline));
-        timelines.extend(self.files.iter().map(|file| timeline_of(file.name)));
+        timelines.extend(self.files.iter().map(|file| file.name.timeline()));
         let (mut next, mut disputed) = (BTreeMap::new(), BTreeSet::new());
         let mut tails = Tails::new(pair)?;
         // A history file proves that its parent was written up to the fork, so the parent goes first.
@@ -109,7 +109,7 @@ impl Pass<'_> {
 
     fn copy_timeline(&self, timeline: Timeline, lacking: &[ArchivedSegment]) -> Result<()> {
         let (pair, tally) = (self.pair, self.tally);
-        let files = self.files.iter().filter(|file| timeline_of(file.name) == timeline);
+        let files = self.files.iter().filter(|file| file.name.timeline() == timeline);
         let (history, side): (Vec<_>, Vec<_>) = files.partition(|it| matches!(it.name, FileName::History(_)));
         history.into_iter().try_for_each(|file| self.copy_file(file))?;
 
@@ -199,12 +199,5 @@ impl Pass<'_> {
             }
         }
         Ok(repaired)
-    }
-}
-
-fn timeline_of(name: FileName) -> Timeline {
-    match name {
-        FileName::History(timeline) => timeline,
-        FileName::Segment(name) | FileName::Partial(name) | FileName::Backup(name, _) => name.timeline(),
     }
 }

@@ -55,8 +55,7 @@ impl OldWal {
             }
             check_removal(&path)?;
             // The WAL of a copy that lacks databases drops them, so it can never be archived.
-            let is_whole =
-                |file: &FileName| !seals::lacks_databases(&history_file(&folder, timeline_of(*file)));
+            let is_whole = |file: &FileName| !seals::lacks_databases(&history_file(&folder, file.timeline()));
             match file.filter(is_precious).filter(is_whole) {
                 Some(file) => files.push(file),
                 None => doomed.push(path),
@@ -132,13 +131,6 @@ impl OldWal {
             );
         }
         self.doomed.iter().try_for_each(|path| super::remove(path))
-    }
-}
-
-fn timeline_of(file: FileName) -> Timeline {
-    match file {
-        FileName::Segment(name) | FileName::Partial(name) | FileName::Backup(name, _) => name.timeline(),
-        FileName::History(timeline) => timeline,
     }
 }
 
