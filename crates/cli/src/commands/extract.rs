@@ -34,7 +34,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     output::stream_whole(settings.json(), |out| {
         let cluster = settings.cluster()?;
         let request = Request {
-            goal: args.target.goal(),
+            goal: args.target.goal(&cluster)?,
             database: args.database.or(settings.database_flag()?),
             tables: args.table,
             form: match (args.csv, args.copy) {

@@ -51,7 +51,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<ExitCode> {
     signals::exit_on_signal()?;
     let (cluster, request) = (settings.cluster()?, args.host.request()?);
     let history = ClusterHistory::take(&cluster)?;
-    let plan = Plan::make(&history, &args.target.goal())?;
+    let plan = Plan::make(&history, &args.target.goal(&cluster)?)?;
     plan.warn(&history)?;
     let past = Past::open(&history, &plan, &request, &Progress::new())?;
     let database = match args.database.map_or_else(|| settings.named_database(), |name| Ok(Some(name)))? {

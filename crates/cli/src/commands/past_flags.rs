@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::ArgGroup;
 use pgreel_history::{Goal, Target};
 use pgreel_ops::past::Request;
-use pgreel_repo::backup::BackupId;
+use pgreel_repo::Cluster;
 use pgreel_wal::{Lsn, Timeline, Xid};
 
 use crate::input;
@@ -33,13 +33,13 @@ pub struct TargetFlags {
     /// Follow this timeline [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeline: Option<u32>,
-    /// Start from this backup [default: the newest before the target]
+    /// Start from this backup, or from the `latest` [default: the newest before the target]
     #[arg(long, value_name = "ID")]
-    backup: Option<BackupId>,
+    backup: Option<input::BackupName>,
 }
 
 impl TargetFlags {
-    pub fn goal(self) -> Goal {
+    pub fn goal(self, cluster: &Cluster) -> Result<Goal> {
         let targets = [
             self.time.map(Target::Time),
             self.lsn.map(Target::Lsn),
@@ -47,13 +47,13 @@ impl TargetFlags {
             self.xid.map(|xid| Target::Xid(Xid(xid as u32))),
             self.name.map(Target::Name),
         ];
-        Goal {
+        Ok(Goal {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
             exclusive: self.exclusive,
             timeline: self.timeline.map(Timeline),
-            backup: self.backup,
+            backup: self.backup.map(|name| name.id_in(cluster, self.timeline)).transpose()?,
             ..Goal::default()
-        }
+        })
     }
 }
 

@@ -109,6 +109,7 @@ fn it_runs_psql_or_a_command_and_exits_with_its_status() {
     let mut shell = shop.open(&["--", "sh", "-c", "pg_dump -t orders | grep -c '^[0-9]'; exit 7"]);
     shell.envs(shop.server.client_env()).env("PGTARGETSESSIONATTRS", "read-write");
     shell.outcome().code(7).stdout_has("20000");
+    shop.open(&["--backup", "latest", "--", "psql", "-Atc", TOTAL]).outcome().stdout_has(Shop::LAST_TOTAL);
     shop.open(&["--", "sh", "-c", "kill -9 $$"]).outcome().code(137);
 
     shop.open(&["--", "psql -c 'table orders'"]).outcome().code(1).stderr_has("argument of its own");
