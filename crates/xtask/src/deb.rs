@@ -53,6 +53,7 @@ pub fn build() -> Result<PathBuf> {
     for (from, to) in [
         ("packaging/pgreel.toml", "etc/pgreel/pgreel.toml"),
         ("README.md", "usr/share/doc/pgreel/README.md"),
+        ("CHANGELOG.md", "usr/share/doc/pgreel/CHANGELOG.md"),
         ("LICENSE-MIT", "usr/share/doc/pgreel/copyright"),
     ] {
         fs::copy(source.join(from), place(to)?)?;

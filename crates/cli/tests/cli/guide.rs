@@ -5,7 +5,8 @@ use pgreel_testkit::{Cluster, Run, command, newest, wait_until};
 
 use crate::support::{Repo, mark};
 
-const GUIDE: &str = include_str!("../../../../docs/operating.md");
+const GUIDE: &str =
+    concat!(include_str!("../../../../docs/setup.md"), include_str!("../../../../docs/backups.md"));
 
 /// Stops the server that `pg_ctl` started in a directory.
 struct Started(String);
@@ -21,7 +22,7 @@ impl Drop for Started {
 }
 
 #[test]
-fn the_commands_of_the_operating_guide_work_in_order() {
+fn the_commands_of_the_setup_and_backup_pages_work_in_order() {
     let (repo, postgres) = (Repo::new(), newest());
     let builder = Cluster::builder(&postgres).segment_size_mb(1).set("listen_addresses", "");
     let mut server = builder.set("unix_socket_directories", repo.path("")).start();

@@ -66,11 +66,11 @@ fn the_manual_leads_from_a_bad_statement_to_the_rows_being_back() {
         site.sql("begin; update orders set status = 'cancelled'; select pg_current_xact_id(); commit");
     site.sql("update orders set status = 'returned' where id = 42; insert into orders values (5001, 'new')");
     let (undoing, extracting) = PAGE.split_once("\n## Get a table back").unwrap();
-    assert_eq!(follow(&site, undoing, &[("812", &update)]), 5);
+    assert_eq!(follow(&site, undoing, &[("812", &update)]), 6);
     assert_eq!(site.sql(STATUSES), "new 1, paid 2500, returned 1, shipped 2499");
 
     let drop = site.commit("drop table invoices");
-    assert_eq!(follow(&site, extracting, &[("812", &update), ("840", &drop)]), 6);
+    assert_eq!(follow(&site, extracting, &[("812", &update), ("840", &drop)]), 5);
     assert_eq!(site.sql("select sum(id) from invoices"), "45150");
 }
 
