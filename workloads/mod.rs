@@ -4,6 +4,7 @@
 //! in [`ALL`]. Benchmark figures stay comparable only while the existing ones keep their SQL and sizes.
 
 mod dropdb;
+mod gigabyte;
 mod narrow;
 mod pages;
 mod pgbench;
@@ -13,6 +14,7 @@ mod shop;
 mod tenants;
 
 pub use dropdb::DROPDB;
+pub use gigabyte::{SHOPS, TOKENS};
 pub use narrow::NARROW;
 pub use pages::{LOGICAL, PAGES};
 pub use pgbench::{LARGE, PGBENCH};
@@ -25,7 +27,8 @@ use crate::Workload;
 
 pub const BULK: Workload = Workload::script("bulk", &[include_str!("bulk.sql")]);
 
-pub const ALL: &[Workload] = &[BULK, DROPDB, LARGE, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP, TENANTS];
+pub const ALL: &[Workload] =
+    &[BULK, DROPDB, LARGE, LOGICAL, NARROW, PAGES, PGBENCH, REGRESS, SHOP, SHOPS, TENANTS, TOKENS];
 
 pub fn named(name: &str) -> Option<&'static Workload> {
     ALL.iter().chain(REDO).chain([&SEALS, &SEGMENTS]).find(|workload| workload.name == name)

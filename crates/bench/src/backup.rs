@@ -1,4 +1,4 @@
-//! Backs up and restores the shop database beside pgBackRest, and archives to a distant object store.
+//! Backs up and restores databases beside pgBackRest and `tar`, and archives to a distant object store.
 
 use std::path::Path;
 use std::process::Command;
@@ -12,6 +12,7 @@ use pgreel_testkit::{
 };
 
 use crate::end_to_end::{Archiver, Archiving, Backlog, Subject, cores, settle};
+use crate::full_backup;
 
 /// Updates one row on each of a hundredth of the pages of the largest table, the same for every tool.
 const UPDATE: &str = "
@@ -28,11 +29,14 @@ const UPDATE: &str = "
 #[command(mut_arg("postgres", |arg| arg.default_value("15")))]
 pub struct Args {
     /// The parts to run
-    #[arg(value_enum, default_values = ["local", "latency"])]
+    #[arg(value_enum, default_values = ["shops", "tokens", "local", "latency"])]
     parts: Vec<Part>,
     /// Jobs, for us and for pgBackRest
     #[arg(long, default_value_t = cores())]
     jobs: usize,
+    /// Each full backup of shops and tokens is the best of so many
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    runs: u32,
     #[command(flatten)]
     corpora: Corpora,
     #[command(flatten)]
@@ -41,6 +45,10 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
+    /// A full backup of four shop databases, beside tar into zstd and the machine's limits
+    Shops,
+    /// The same for 1.2 GB of timestamps, UUIDs, integers and hashes
+    Tokens,
     /// Full and incremental backups and a restore, on a local directory
     Local,
     /// Archiving to MinIO and fetching from it, with and without 50 ms added to each request
@@ -49,20 +57,40 @@ enum Part {
 
 pub fn run(args: &Args) -> Result<()> {
     Postgres::find(&args.corpora.postgres)?;
-    let pgbackrest = args.parts.contains(&Part::Local).then(tools::pgbackrest).transpose()?;
-    let minio = args.parts.contains(&Part::Latency).then(tools::minio).transpose()?;
-    let pgreel = args.subject.stage();
-    let corpus = args.corpora.get("shop")?;
-    if let Some(program) = pgbackrest {
-        local(&corpus, &pgreel, Archiver::PgBackRest { program, compression: "zst" }, args.jobs)?;
+    let pgbackrest = (args.parts != [Part::Latency]).then(tools::pgbackrest).transpose()?;
+    if args.parts.contains(&Part::Latency) {
+        tools::minio()?;
     }
-    if minio.is_some() {
-        latency(&corpus, &pgreel, args.jobs)?;
+    if args.parts.iter().any(|part| matches!(part, Part::Shops | Part::Tokens)) {
+        tools::system_program("zstd", "zstd")?;
+    }
+    let pgreel = args.subject.stage();
+    let peer = |compression| Archiver::PgBackRest {
+        program: pgbackrest.clone().expect("it was found above"),
+        compression,
+    };
+    for part in &args.parts {
+        match part {
+            Part::Shops | Part::Tokens => {
+                let name = if *part == Part::Shops { "shops" } else { "tokens" };
+                let tools = [peer("zst"), peer("lz4"), Archiver::pgreel(&pgreel, None)];
+                full_backup::compare(
+                    name,
+                    &at_rest(&args.corpora.get(name)?)?,
+                    &tools,
+                    args.jobs,
+                    args.runs,
+                )?;
+            }
+            Part::Local => local(&args.corpora.get("shop")?, &pgreel, peer("zst"), args.jobs)?,
+            Part::Latency => latency(&args.corpora.get("shop")?, &pgreel, args.jobs)?,
+        }
     }
     Ok(())
 }
 
-fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Result<()> {
+/// A stopped cluster with the rows that a corpus has in the end.
+fn at_rest(corpus: &Corpus) -> Result<Cluster> {
     let mut source = corpus.recovering_copy();
     source.override_setting("autovacuum", "off");
     source.recover();
@@ -71,7 +99,11 @@ fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Resul
     source.stop();
     // Back to the settings that it had before this recovery.
     std::fs::copy(corpus.base_dir().join("postgresql.conf"), source.data_dir().join("postgresql.conf"))?;
+    Ok(source)
+}
 
+fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Result<()> {
+    let source = at_rest(corpus)?;
     let size = megabytes(tree_size(&source.data_dir().join("base")));
     let mut table = Table::new(
         format!("Backups of shop ({size}), PostgreSQL {}, {jobs} jobs", corpus.postgres()),
@@ -125,10 +157,10 @@ fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Resul
     Ok(())
 }
 
-struct Backup {
-    time: Duration,
+pub struct Backup {
+    pub time: Duration,
     /// How much the repository grew, the backup's own WAL included.
-    stored: u64,
+    pub stored: u64,
 }
 
 /// One tool's turn on its own copy of the database.
@@ -145,6 +177,9 @@ impl Round {
         let data = dir.path().join("data");
         copy_tree(source.data_dir(), &data);
         let archiving = tool.start(source.postgres(), &data, jobs)?;
+        if let Some(pgbackrest) = &archiving.pgbackrest {
+            pgbackrest.prefer_block_incrementals()?;
+        }
         let full = back_up(&archiving, true);
         let restore = restore(&archiving);
         let updated: u32 = archiving.cluster.sql(UPDATE).trim().parse()?;
@@ -173,7 +208,7 @@ fn tool_command(archiving: &Archiving, ours: &[&str], theirs: &[&str]) -> Comman
     command
 }
 
-fn back_up(archiving: &Archiving, full: bool) -> Backup {
+pub fn back_up(archiving: &Archiving, full: bool) -> Backup {
     let mut backup = match full {
         true => tool_command(archiving, &["backup", "--full"], &["backup", "--type=full"]),
         false => tool_command(archiving, &["backup"], &["backup", "--type=incr"]),

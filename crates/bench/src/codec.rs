@@ -20,7 +20,7 @@ const BACKUP_FRAME: usize = 2 << 20;
 #[derive(clap::Args)]
 pub struct Args {
     /// Workloads, each with an optional wal_compression
-    #[arg(default_values = ["shop", "pgbench", "narrow", "bulk", "shop-pglz"])]
+    #[arg(default_values = ["shop", "pgbench", "narrow", "bulk", "shop-pglz", "shop-lz4", "shop-zstd"])]
     names: Vec<String>,
     /// Take at most this many segments of each, evenly spaced; targets are for all
     #[arg(long, value_name = "COUNT")]
@@ -137,10 +137,11 @@ fn targets(name: &str, postgres: &str) -> [Target; 3] {
     let percent = if postgres.starts_with("18") { 100 } else { 110 };
     let size = |hundredths: u32| Target::AtMost(f64::from(hundredths * percent) / 10_000.0);
     match name {
-        "shop" => [size(48), Target::AtLeast(1.0), Target::AtLeast(0.55)],
+        "shop" => [size(41), Target::AtLeast(1.0), Target::AtLeast(0.55)],
         "pgbench" => [size(22), Target::None, Target::None],
         "narrow" => [size(8), Target::None, Target::None],
         "bulk" | "shop-pglz" => [size(45), Target::None, Target::None],
+        "shop-lz4" => [size(47), Target::None, Target::None],
         _ => [Target::None; 3],
     }
 }

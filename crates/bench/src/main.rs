@@ -10,10 +10,12 @@ mod crashes;
 mod crc;
 mod end_to_end;
 mod faults;
+mod full_backup;
 mod inspect;
 mod native;
 mod past;
 mod pglz;
+mod push;
 mod receive;
 mod restore;
 mod run_oracle;
@@ -31,7 +33,9 @@ use clap::Parser;
 enum Benchmark {
     /// Drain backlogs through PostgreSQL's archiver, beside basic_archive, pgBackRest and wal-rus
     Archive(archive::Args),
-    /// Back up and restore beside pgBackRest; archive to a distant object store
+    /// `wal push` with each wal_compression, beside bare zstd processes
+    Push(push::Args),
+    /// Back up and restore beside pgBackRest and tar; archive to a distant object store
     Backup(backup::Args),
     /// Restore to a promoted server, beside PostgreSQL's own replay
     Restore(restore::Args),
@@ -70,6 +74,7 @@ enum Benchmark {
 fn main() -> anyhow::Result<()> {
     match Benchmark::parse() {
         Benchmark::Archive(args) => archive::run(&args),
+        Benchmark::Push(args) => push::run(&args),
         Benchmark::Backup(args) => backup::run(&args),
         Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Past(args) => past::run(&args),

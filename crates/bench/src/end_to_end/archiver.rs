@@ -131,7 +131,9 @@ impl fmt::Display for Archiver {
             Self::Nothing => write!(f, "a module that does nothing"),
             Self::Basic => write!(f, "basic_archive"),
             Self::Walrus { .. } => write!(f, "wal-rus daemon, zstd"),
-            Self::PgBackRest { compression, .. } => write!(f, "pgBackRest async, {compression}"),
+            Self::PgBackRest { program, compression } => {
+                write!(f, "pgBackRest {} async, {compression}", PgBackRest::version(program))
+            }
             Self::Pgreel { codec: Some(codec), .. } => write!(f, "pgreel, {codec}"),
             Self::Pgreel { codec: None, .. } => write!(f, "pgreel"),
         }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use pgreel_testkit::{Cluster, command};
+use pgreel_testkit::{Cluster, command, tools};
 
 /// pgBackRest, configured for one cluster and a repository on a local directory.
 pub struct PgBackRest {
@@ -44,6 +44,19 @@ impl PgBackRest {
             settings.lines().map(|line| format!("{}\n", line.trim())).collect::<String>(),
         )?;
         Ok(Self { program: program.to_owned(), config })
+    }
+
+    /// Such as `2.45`.
+    pub fn version(program: &Path) -> String {
+        tools::pgbackrest_version(program).iter().map(u32::to_string).collect::<Vec<_>>().join(".")
+    }
+
+    /// Has later backups store only the changed parts of files, if this version can. A full backup gains nothing by it.
+    pub fn prefer_block_incrementals(&self) -> std::io::Result<()> {
+        if tools::pgbackrest_version(&self.program) < vec![2, 46] {
+            return Ok(());
+        }
+        std::fs::write(&self.config, std::fs::read_to_string(&self.config)? + "repo1-block=y\n")
     }
 
     pub fn command(&self) -> Command {

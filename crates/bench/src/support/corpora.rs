@@ -21,8 +21,13 @@ impl Corpora {
 
     /// Several corpora. Whatever any of them needs is installed before root is dropped.
     pub fn get_all(&self, names: &[impl AsRef<str>]) -> anyhow::Result<Vec<Corpus>> {
-        names.iter().try_for_each(|name| self.resolve(name.as_ref()).map(drop))?;
+        self.install(names)?;
         names.iter().map(|name| self.get(name.as_ref())).collect()
+    }
+
+    /// Installs whatever these corpora need, which root must do before it is dropped.
+    pub fn install(&self, names: &[impl AsRef<str>]) -> anyhow::Result<()> {
+        names.iter().try_for_each(|name| self.resolve(name.as_ref()).map(drop))
     }
 
     fn resolve(&self, name: &str) -> anyhow::Result<(&'static Workload, Postgres, Options)> {

@@ -83,8 +83,13 @@ fn path_entries(program: &str) -> impl Iterator<Item = PathBuf> {
 
 /// A program on PATH that the servers' user can run. For root, that rules out its own home directory.
 pub(super) fn on_path(program: &str) -> Option<PathBuf> {
+    all_on_path(program).next()
+}
+
+/// Like [`on_path`], but each program of that name.
+pub(super) fn all_on_path(program: &str) -> impl Iterator<Item = PathBuf> {
     let open_to_all = |path: &Path| fs::metadata(path).is_ok_and(|metadata| metadata.mode() & 0o001 != 0);
-    path_entries(program).find(|path| !is_root() || path.ancestors().all(open_to_all))
+    path_entries(program).filter(move |path| !is_root() || path.ancestors().all(open_to_all))
 }
 
 /// Runs an installer quietly and returns its output; on failure, the last lines that it wrote.

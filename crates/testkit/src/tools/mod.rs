@@ -9,13 +9,13 @@ mod postgres;
 mod regress;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use postgres::Postgres;
 pub use regress::regression_suite;
 
-use install::{Slot, apt, conda, on_path, run};
+use install::{Slot, all_on_path, apt, conda, on_path, output, run};
 
 /// A tool that is not there and could not be installed.
 pub struct Missing {
@@ -65,10 +65,17 @@ pub fn azurite() -> Result<PathBuf, Missing> {
     )
 }
 
-/// pgBackRest, a peer in benchmarks.
+/// The newest pgBackRest on PATH, a peer in benchmarks.
 pub fn pgbackrest() -> Result<PathBuf, Missing> {
     let slot = Slot::new("pgbackrest", "install your system's package `pgbackrest`");
-    slot.obtain(|| slot.program("bin/pgbackrest"), &[&|_| apt(&["pgbackrest"])])
+    let newest = || all_on_path("pgbackrest").max_by_key(|program| pgbackrest_version(program));
+    slot.obtain(newest, &[&|_| apt(&["pgbackrest"])])
+}
+
+/// Such as `[2, 54, 1]`. It is empty if the program does not run.
+pub fn pgbackrest_version(program: &Path) -> Vec<u32> {
+    let banner = output(Command::new(program).arg("version")).unwrap_or_default();
+    banner.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
 }
 
 /// rclone, a peer in benchmarks.
