@@ -9,7 +9,7 @@ use crate::{Signedness, Strategy};
 
 /// Compresses exactly as PostgreSQL does.
 ///
-/// Make one and reuse it: making it allocates about 210 kB, and using it allocates nothing. No call has any effect
+/// Make one and reuse it: making it allocates about 360 kB, and using it allocates nothing. No call has any effect
 /// on the output of the next.
 pub struct Compressor {
     strategy: Strategy,
