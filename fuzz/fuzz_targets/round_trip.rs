@@ -21,9 +21,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 fn round_trip(codec: Codec, original: &[u8]) {
     let (mut frame, mut decoded) = (Vec::new(), vec![0xAA; original.len()]);
+    let mut read_back = decoded.clone();
     CODERS.with_borrow_mut(|(encoder, decoder)| {
-        encoder.encode(codec, original, &mut frame);
+        let codec = encoder.encode(codec, original, &mut frame);
         decoder.decode(codec, &frame, &mut decoded).unwrap();
+        encoder.read_back(codec, &frame, &mut read_back).unwrap();
     });
-    assert!(decoded == original, "{codec:?}");
+    assert!(decoded == original && read_back == original, "{codec:?}");
 }

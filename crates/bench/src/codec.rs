@@ -56,7 +56,7 @@ impl Bench {
         restored.clear();
         restored.resize(input.len(), 0xff);
         let ((), encoding) = cpu_time(|| match codec {
-            Some(codec) => coder.encode(codec, input, packed),
+            Some(codec) => _ = coder.encode(codec, input, packed),
             None => _ = compressor.compress(packed, input, 3).expect("there is room for the worst case"),
         });
         let (decoded, decoding) = cpu_time(|| match codec {
@@ -78,7 +78,7 @@ impl Bench {
             let segment = fs::read(path)?;
             let used = &segment[..segment.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
             let limit = self.measure(None, used, &mut peer)?;
-            let size = self.measure(Some(Codec::Wal), used, &mut ours)?;
+            let size = self.measure(Some(Codec::WalLz4), used, &mut ours)?;
             worst = worst.max(size as f64 / limit as f64);
             within &= size <= limit + limit / 100 + 1000;
         }

@@ -24,6 +24,7 @@
 
 mod input;
 mod lz;
+mod lz4;
 mod model;
 mod pages;
 mod records;
@@ -50,6 +51,8 @@ pub enum Codec {
     Wal,
     /// For 8 kB pages of relations.
     Pages,
+    /// As [`Wal`](Self::Wal), and also good at page images that lz4 compressed.
+    WalLz4,
 }
 
 impl Codec {
@@ -59,6 +62,7 @@ impl Codec {
             Self::Zstd => 1,
             Self::Wal => 2,
             Self::Pages => 3,
+            Self::WalLz4 => 4,
         }
     }
 
@@ -68,6 +72,7 @@ impl Codec {
             1 => Some(Self::Zstd),
             2 => Some(Self::Wal),
             3 => Some(Self::Pages),
+            4 => Some(Self::WalLz4),
             _ => None,
         }
     }
@@ -94,17 +99,33 @@ impl Coder {
 
     /// Appends the compressed form of `input`, which may be any bytes, to `out`.
     ///
+    /// Returns the codec to record with it: `codec`, or an older one that decodes this frame too.
+    ///
     /// # Panics
     ///
     /// If `input` is longer than [`MAX_INPUT`].
-    pub fn encode(&mut self, codec: Codec, input: &[u8], out: &mut Vec<u8>) {
+    pub fn encode(&mut self, codec: Codec, input: &[u8], out: &mut Vec<u8>) -> Codec {
+        let start = out.len();
+        self.wal.model.images.forget_reproduced();
+        let family = self.select(codec);
+        self.encode_as(family, input, out);
+        if out[start] == MODELLED && self.wal.model.images.reproduced_lz4() { codec } else { family }
+    }
+
+    /// Sets the models up for `codec`, and returns the one that it is a variant of.
+    fn select(&mut self, codec: Codec) -> Codec {
+        self.wal.model.images.allows_lz4 = codec == Codec::WalLz4;
+        if codec == Codec::WalLz4 { Codec::Wal } else { codec }
+    }
+
+    fn encode_as(&mut self, codec: Codec, input: &[u8], out: &mut Vec<u8>) {
         assert!(input.len() <= MAX_INPUT, "a frame holds at most 16 MiB");
         let start = out.len();
         out.push(MODELLED);
         let modelled = match codec {
             _ if input.len() < pgreel_wal::PAGE_SIZE => None,
             Codec::Zstd => None,
-            Codec::Wal => self.wal.encode(&mut self.store, input, out),
+            Codec::Wal | Codec::WalLz4 => self.wal.encode(&mut self.store, input, out),
             Codec::Pages => self.pages.encode(&mut self.store, input, out),
         };
         if modelled.is_none() {
@@ -130,7 +151,7 @@ impl Coder {
     /// Damage does not always cause an error: it can also give other bytes. After an error `out` holds junk.
     pub fn decode(&mut self, codec: Codec, input: &[u8], out: &mut [u8]) -> Result<(), DecodeError> {
         let mut rest = Input(input.get(1..).unwrap_or_default());
-        match (codec, input.first()) {
+        match (self.select(codec), input.first()) {
             (Codec::Wal, Some(&MODELLED)) => self.wal.decode(&mut self.store, &mut rest, out)?,
             (Codec::Pages, Some(&MODELLED)) => self.pages.decode(&mut self.store, &mut rest, out)?,
             _ => return self.store.zstd.decompress(input, out),
@@ -138,10 +159,19 @@ impl Coder {
         ensure(rest.0.is_empty(), "bytes follow its end")
     }
 
+    /// As [`decode`](Self::decode), with the same result for any input, but quicker for the frame that was encoded last:
+    /// a page that comes back as the encoder had it is not compressed to its image a second time.
+    pub fn read_back(&mut self, codec: Codec, input: &[u8], out: &mut [u8]) -> Result<(), DecodeError> {
+        self.wal.model.images.reuse_reproduced(true);
+        let result = self.decode(codec, input, out);
+        self.wal.model.images.reuse_reproduced(false);
+        result
+    }
+
     /// Gives `visit` the start, the end and the bytes of each whole record in a frame of WAL that had `len` bytes,
     /// without laying them out over pages. A frame that is not stored as records gives `None`.
     ///
-    /// The records have no CRC, and most images that pglz compressed come expanded. The end of a switch is that of
+    /// The records have no CRC, and most images that pglz or lz4 compressed come expanded. The end of a switch is that of
     /// its own bytes.
     pub fn decode_records(
         &mut self,
@@ -150,7 +180,7 @@ impl Coder {
         len: usize,
         visit: impl FnMut(pgreel_wal::Lsn, pgreel_wal::Lsn, &[u8]),
     ) -> Result<Option<Edges>, DecodeError> {
-        let (Codec::Wal, [MODELLED, rest @ ..]) = (codec, input) else { return Ok(None) };
+        let (Codec::Wal, [MODELLED, rest @ ..]) = (self.select(codec), input) else { return Ok(None) };
         ensure(len <= MAX_INPUT, "it is too long")?;
         let mut rest = Input(rest);
         let edges = self.wal.decode_records(&mut self.store, &mut rest, len, visit)?;

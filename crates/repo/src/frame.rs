@@ -64,11 +64,14 @@ impl Framer {
     ) -> Frame {
         let used = if codec == Codec::Pages { content } else { without_trailing_zeros(content) };
         let mut packed = Vec::new();
-        if codec != Codec::Zstd && !self.round_trip(codec, used, &mut packed) {
-            tracing::warn!(
-                "{name} did not survive pgreel's own codec, so it is stored with zstd; please report this"
-            );
-            (codec, packed, self.coder) = (Codec::Zstd, Vec::new(), Coder::new());
+        if codec != Codec::Zstd {
+            codec = self.round_trip(codec, used, &mut packed).unwrap_or_else(|| {
+                tracing::warn!(
+                    "{name} did not survive pgreel's own codec, so it is stored with zstd; please report this"
+                );
+                (packed, self.coder) = (Vec::new(), Coder::new());
+                Codec::Zstd
+            });
         }
         if codec == Codec::Zstd {
             self.coder.encode(codec, used, &mut packed);
@@ -78,17 +81,18 @@ impl Framer {
         Frame { info: FrameInfo { codec: codec.id(), content, packed_len: packed.len() as u32 }, packed }
     }
 
-    fn round_trip(&mut self, codec: Codec, content: &[u8], packed: &mut Vec<u8>) -> bool {
+    /// The codec to record, if the content came back with it.
+    fn round_trip(&mut self, codec: Codec, content: &[u8], packed: &mut Vec<u8>) -> Option<Codec> {
         if self.check.len() < content.len() {
             self.check = vec![0; content.len()];
         }
         let check = &mut self.check[..content.len()];
         // A bug in the codec must not stop archiving, or the primary's disk fills.
         let attempt = AssertUnwindSafe(|| {
-            self.coder.encode(codec, content, packed);
-            self.coder.decode(codec, packed, check).is_ok() && check == content
+            let codec = self.coder.encode(codec, content, packed);
+            (self.coder.read_back(codec, packed, check).is_ok() && check == content).then_some(codec)
         });
-        catch_unwind(attempt).unwrap_or(false)
+        catch_unwind(attempt).unwrap_or(None)
     }
 
     /// Replaces `out` with the content of a frame of the object `key`.

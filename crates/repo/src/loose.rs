@@ -20,7 +20,7 @@ pub fn pack(input: &mut impl BufRead, output: &mut dyn Write, compression: Compr
         content.clear();
         input.take(frame::MAX_LEN as u64).read_to_end(&mut content)?;
         let frame =
-            framer.encode(&secrets, compression.codec(pgreel_codec::Codec::Wal), &content, "the file");
+            framer.encode(&secrets, compression.codec(pgreel_codec::Codec::WalLz4), &content, "the file");
         let is_last = input.fill_buf()?.is_empty();
         output.write_all(&object::assemble(
             &secrets,

@@ -61,7 +61,7 @@ pub use crashes::{Crash, Crashes};
 pub use files::{copy_tree, file_names, is_segment_name, tree_size};
 pub use majors::{
     MAJOR_COUNT, all_majors, in_ci, major_upgrade, majors, minor_upgrade, newest, newest_minor, newest_with,
-    oldest_minor, requested_majors, with_major,
+    newest_with_compression, oldest_minor, requested_majors, with_major,
 };
 pub use miniature::Miniature;
 pub use opened::Opened;

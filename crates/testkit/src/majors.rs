@@ -78,6 +78,20 @@ pub fn newest_with(program: &str) -> Option<Postgres> {
     majors().into_iter().rfind(|postgres| !postgres.lacks(program))
 }
 
+/// The newest installation that has a method of `wal_compression`, in any minor. If none has, the test is reported as
+/// not run.
+pub fn newest_with_compression(method: &str) -> Option<Postgres> {
+    let builds = |postgres: Postgres| {
+        let others: Vec<_> = Postgres::installed(&postgres.major().to_string()).collect();
+        [postgres].into_iter().chain(others)
+    };
+    let found = majors().into_iter().rev().flat_map(builds).find(|postgres| postgres.has_compression(method));
+    if found.is_none() {
+        not_run(&format!("no installation of this run has wal_compression = {method}"));
+    }
+    found
+}
+
 /// The oldest and the newest release of the newest major that has more than one.
 pub fn minor_upgrade() -> Option<(Postgres, Postgres)> {
     let has_several = |new: &Postgres| oldest_minor(new.major()) != new.to_string();

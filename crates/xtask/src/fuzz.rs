@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cargo;
 
-const TARGETS: [&str; 4] = ["pglz", "reader", "decode", "round_trip"];
+const TARGETS: [&str; 5] = ["pglz", "lz4", "reader", "decode", "round_trip"];
 const DEFAULT_SECONDS: u32 = 60;
 /// Coverage for libFuzzer to follow, and the sanitizer, whose hooks also enforce the limit on allocations.
 const RUSTFLAGS: &str = "--cfg fuzzing -Zsanitizer=address -Cpasses=sancov-module \

@@ -11,7 +11,9 @@ use pgreel_codec::Coder;
 use pgreel_fuzz::{Script, codecs, writer};
 use pgreel_pglz::Compressor;
 use pgreel_wal::write::{Assembler, NewBlock, NewRecord, Signedness};
-use pgreel_wal::{Major, Origin, PAGE_SIZE, Reader, RelFile, Rmgr, Timestamp, Xid, crc32c};
+use pgreel_wal::{
+    Block, Compression, Fork, Image, Major, Origin, PAGE_SIZE, Reader, RelFile, Rmgr, Timestamp, Xid, crc32c,
+};
 
 /// How many seeds begin with each kind of real record.
 const PER_KIND: usize = 2;
@@ -30,16 +32,23 @@ fn main() {
 fn add_crafted(corpus: &mut Corpus) {
     let (page, hole) = heap_page();
     let rel = RelFile { tablespace: 1663, database: 5, number: 16384 };
+    let lz4 =
+        liblz4::block::compress(&[&page[..hole.start], &page[hole.end..]].concat(), None, false).unwrap();
+    let lz4 = Image { bytes: &lz4, hole: hole.clone(), compression: Some(Compression::Lz4), apply: true };
+    let block =
+        Block { id: 0, rel, fork: Fork::Main, number: 3, will_init: false, image: Some(lz4), data: &[] };
+    let lz4_image = [NewBlock::from(block)];
     let image = [NewBlock::new(0, rel, 3).image(&page, hole)];
     let data = [NewBlock::new(0, rel, 3).data(&page[PAGE_SIZE - 22..]), NewBlock::new(2, rel, 4).will_init()];
     for mut assembler in [Assembler::new(), Assembler::with_pglz(Signedness::Signed)] {
         for rmgr in (0..=Rmgr::BTREE.0).map(Rmgr) {
-            let records = [0x00, 0x10, 0x20, 0x70].map(|kind| {
+            let records = [0x00, 0x10, 0x20, 0x40, 0x70].map(|kind| {
                 let record = NewRecord::new(rmgr, kind).xid(Xid(750)).main_data(&[1; 16]);
                 let record = match kind {
                     0x00 => record.blocks(&data[..1]),
                     0x10 => record.blocks(&image),
                     0x20 => record.blocks(&data).origin(1).top_xid(Xid(749)),
+                    0x40 => record.blocks(&lz4_image),
                     _ => record,
                 };
                 assembler.assemble(&record).unwrap().to_vec()
@@ -118,6 +127,7 @@ impl Corpus {
             self.save("reader", bytes);
         }
         self.save("round_trip", bytes);
+        self.save("lz4", &bytes[..bytes.len().min(PAGE_SIZE)]);
         let mut packed = vec![0; bytes.len()];
         if let Some(packed_len) = Compressor::default().compress(bytes, &mut packed) {
             self.save("pglz", &[&len, &packed[..packed_len]].concat());

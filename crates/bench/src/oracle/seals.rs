@@ -36,9 +36,20 @@ fn corpora(major: u32) -> [(&'static Workload, Options, usize); 4] {
 
 /// Seals at about `count` positions, and says how many were of each kind.
 pub fn check(pgreel: &Pgreel, postgres: &Postgres, count: usize, seed: u64) -> Result<BTreeMap<Kind, usize>> {
+    check_corpora(pgreel, postgres, &corpora(postgres.major()), count, seed)
+}
+
+/// Like [`check`], in these corpora, each with its share of the positions in tenths.
+pub fn check_corpora(
+    pgreel: &Pgreel,
+    postgres: &Postgres,
+    corpora: &[(&'static Workload, Options, usize)],
+    count: usize,
+    seed: u64,
+) -> Result<BTreeMap<Kind, usize>> {
     let (mut random, mut tally) = (fastrand::Rng::with_seed(seed), BTreeMap::new());
-    for (workload, options, tenths) in corpora(postgres.major()) {
-        let (corpus, repo) = (Corpus::record(workload, postgres, &options), scratch());
+    for (workload, options, tenths) in corpora {
+        let (corpus, repo) = (Corpus::record(workload, postgres, options), scratch());
         let pgreel = pgreel.repo(repo.path());
         pgreel.run(["init"]).success();
         pgreel.command().args(["wal", "push"]).args(corpus.wal_files()).succeed();

@@ -22,6 +22,7 @@ mod incrementals;
 mod inert;
 mod inspecting;
 mod leases;
+mod lz4_images;
 mod majors;
 mod merging;
 mod native;

@@ -1,11 +1,11 @@
-//! Page images in records. One that pglz compressed is expanded, if compressing it again gives the same bytes.
+//! Page images in records. One that pglz or lz4 compressed is expanded, if compressing it again gives the same bytes.
 
 use std::ops::Range;
 
-use pgreel_pglz::{Compressor, Signedness, Strategy};
 use pgreel_wal::PAGE_SIZE;
 use pgreel_wal::layout::ImageHeader;
 
+use super::method::{Compressors, Method, Reproduced};
 use super::page::{Page, PageModel, Relation};
 use crate::input::scratch;
 use crate::table::Channel;
@@ -14,8 +14,7 @@ const COMPRESSED: u8 = ImageHeader::PGLZ | ImageHeader::LZ4 | ImageHeader::ZSTD;
 /// An image that shrank by more than this stays as it is, which bounds the work per byte of WAL.
 const MAX_EXPANSION: usize = 32;
 
-/// Which servers an expanded image can come from. Its choice is the position here plus one.
-const SERVERS: [Signedness; 2] = [Signedness::Signed, Signedness::Unsigned];
+/// The choice for an image that stays as it is. Any other is a [`Method`].
 const OPAQUE: u8 = 0;
 
 pub(super) struct Image<'a> {
@@ -32,11 +31,13 @@ pub(super) struct Image<'a> {
 #[derive(Default)]
 pub(crate) struct ImageModel {
     pages: PageModel,
-    compressors: [Option<Compressor>; 2],
-    /// The server that fitted last, which the encoder tries first.
-    likely: usize,
+    compressors: Compressors,
+    /// Whether the frame's codec knows [`Method::Lz4`].
+    pub allows_lz4: bool,
+    /// Whether unsigned pglz fitted last, so that the encoder tries it first.
+    likely_unsigned: bool,
+    reproduced: Reproduced,
     expanded: Vec<u8>,
-    compressed: Vec<u8>,
     /// How many more bytes of images the decoder may leave expanded.
     allowance: usize,
     /// Those of the current record, and for each its block's id and its place here.
@@ -59,23 +60,25 @@ impl ImageModel {
             return bytes;
         }
         let len = PAGE_SIZE.saturating_sub(hole_len);
-        let expandable = flags & COMPRESSED == ImageHeader::PGLZ && len <= bytes.len() * MAX_EXPANSION;
-        let [choice] = io.choice(tables, || [if expandable { self.expand(bytes, len) } else { OPAQUE }]);
+        let candidates = if len <= bytes.len() * MAX_EXPANSION { self.candidates(flags) } else { &[] };
+        let [choice] =
+            io.choice(tables, || [self.expand(candidates, bytes, len).map_or(OPAQUE, |method| method as u8)]);
         if choice == OPAQUE {
             io.row(tables + 1, bytes);
             return &[];
         }
-        if !expandable || usize::from(choice) > SERVERS.len() {
+        let Some(&method) = candidates.iter().find(|&&method| method as u8 == choice) else {
             io.fail();
             return &[];
-        }
+        };
         self.pages.code(io, relation, Page { bytes: scratch(&mut self.expanded, len), hole, block });
         if !C::ENCODING && len <= self.allowance && self.allowance > 0 {
             self.allowance -= len;
             self.places.push((id, self.kept.len()..self.kept.len() + len));
             self.kept.extend_from_slice(&self.expanded[..len]);
         } else if !C::ENCODING {
-            match self.compress(usize::from(choice) - 1, len) {
+            let page = &self.expanded[..len];
+            match self.reproduced.take(method, page).or_else(|| self.compressors.compress(method, page)) {
                 Some(compressed) if compressed.len() == bytes.len() => bytes.copy_from_slice(compressed),
                 _ => io.fail(),
             }
@@ -104,28 +107,46 @@ impl ImageModel {
         self.places.clear();
     }
 
-    /// Expands `image` to `len` bytes, and finds the server that would compress them so.
-    fn expand(&mut self, image: &[u8], len: usize) -> u8 {
-        if pgreel_pglz::decompress(image, scratch(&mut self.expanded, len)).is_ok() {
-            for server in [self.likely, 1 - self.likely] {
-                if self.compress(server, len) == Some(image) {
-                    self.likely = server;
-                    return server as u8 + 1;
-                }
-            }
+    /// The methods that an image with these flags may come from, the likelier first.
+    fn candidates(&self, flags: u8) -> &'static [Method] {
+        match flags & COMPRESSED {
+            ImageHeader::PGLZ if self.likely_unsigned => &[Method::UnsignedPglz, Method::SignedPglz],
+            ImageHeader::PGLZ => &[Method::SignedPglz, Method::UnsignedPglz],
+            ImageHeader::LZ4 if self.allows_lz4 => &[Method::Lz4],
+            _ => &[],
         }
-        OPAQUE
     }
 
-    fn compress(&mut self, server: usize, len: usize) -> Option<&[u8]> {
-        let compressor = self.compressors[server]
-            .get_or_insert_with(|| Compressor::new(Strategy::Default, SERVERS[server]));
-        let out = scratch(&mut self.compressed, 2 * PAGE_SIZE);
-        compressor.compress(&self.expanded[..len], out).map(|len| &out[..len])
+    /// Expands `image` to `len` bytes, and finds the method that would compress them so.
+    fn expand(&mut self, candidates: &[Method], image: &[u8], len: usize) -> Option<Method> {
+        let page = scratch(&mut self.expanded, len);
+        if !candidates.first()?.expand(image, page) {
+            return None;
+        }
+        let &method =
+            candidates.iter().find(|&&method| self.compressors.compress(method, page) == Some(image))?;
+        self.likely_unsigned = method == Method::UnsignedPglz;
+        self.reproduced.push(method, len, image);
+        Some(method)
+    }
+
+    /// Starts to encode a frame.
+    pub fn forget_reproduced(&mut self) {
+        self.reproduced.clear();
+    }
+
+    /// Whether the frame that was encoded last has an expanded lz4 image.
+    pub fn reproduced_lz4(&self) -> bool {
+        self.reproduced.includes(Method::Lz4)
+    }
+
+    /// Whether the decoder may take compressed images from the encoding of the last frame.
+    pub fn reuse_reproduced(&mut self, on: bool) {
+        self.reproduced.offer(on);
     }
 
     /// Forgets what the encoder has learnt, so that its output depends on its input alone.
     pub fn reset(&mut self) {
-        self.likely = 0;
+        self.likely_unsigned = false;
     }
 }

@@ -8,6 +8,7 @@
 
 mod change;
 pub(crate) mod image;
+mod method;
 pub(crate) mod page;
 pub(crate) mod record;
 mod shape;

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use pgreel_codec::{Codec, Coder};
 use pgreel_wal::write::Signedness;
 
-use crate::{make, round_trip, shrinks};
+use crate::{lz4, make, round_trip, shrinks};
 
 struct Sample {
     codec: Codec,
@@ -12,28 +12,36 @@ struct Sample {
     packed: Vec<u8>,
 }
 
-fn samples() -> [Sample; 2] {
+fn samples() -> [Sample; 3] {
     let (mut rng, mut wal) = (Rng::with_seed(11), make::new_wal().with_pglz(Signedness::Signed));
     make::workload(&mut rng, &mut wal, 600, false);
-    [(Codec::Wal, wal.finish_page().unwrap()), (Codec::Pages, make::pages(&mut rng, 8))].map(
-        |(codec, original)| Sample {
-            codec,
-            packed: shrinks(&mut Coder::new(), codec, &original, 1.0),
-            original,
-        },
-    )
+    [
+        (Codec::Wal, wal.finish_page().unwrap()),
+        (Codec::Pages, make::pages(&mut rng, 8)),
+        (Codec::WalLz4, lz4::servers_frame(4)),
+    ]
+    .map(|(codec, original)| Sample {
+        codec,
+        packed: shrinks(&mut Coder::new(), codec, &original, 1.0),
+        original,
+    })
 }
 
 /// Decodes `rounds` variants of each sample, of which many must be refused.
 fn survives(rounds: usize, damage: impl Fn(&mut Rng, &Sample) -> Vec<u8>) {
     let (mut coder, mut rng) = (Coder::new(), Rng::with_seed(12));
     for sample in samples() {
-        let mut out = sample.original.clone();
+        let (mut out, mut read_back) = (sample.original.clone(), sample.original.clone());
+        coder.encode(sample.codec, &sample.original, &mut Vec::new());
         let refused = (0..rounds).filter(|_| {
             let damaged = damage(&mut rng, &sample);
             // It may take what the other refuses, such as a wrong CRC.
             let _ = coder.decode_records(sample.codec, &damaged, out.len(), |_, _, _| {});
-            coder.decode(sample.codec, &damaged, &mut out).is_err()
+            let result = coder.decode(sample.codec, &damaged, &mut out);
+            // What the encoder remembers of the sound frame must not hide damage.
+            assert_eq!(coder.read_back(sample.codec, &damaged, &mut read_back), result);
+            assert!(result.is_err() || read_back == out);
+            result.is_err()
         });
         assert!(refused.count() > rounds / 10);
         assert!(round_trip(&mut coder, sample.codec, &sample.original) == sample.packed);
@@ -63,7 +71,7 @@ fn changed_bytes() {
 #[test]
 fn changed_text() {
     survives(4000, |rng, sample| {
-        let (skipped, numbers) = if sample.codec == Codec::Wal { (17, 6) } else { (1, 5) };
+        let (skipped, numbers) = if sample.codec == Codec::Pages { (1, 5) } else { (17, 6) };
         let mut rest = &sample.packed[skipped..];
         (0..numbers).for_each(|_| _ = take_number(&mut rest));
         let front = &sample.packed[..sample.packed.len() - rest.len()];

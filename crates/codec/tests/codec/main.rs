@@ -3,6 +3,7 @@
 mod awkward;
 mod golden;
 mod hostile;
+mod lz4;
 mod make;
 mod properties;
 mod records;
@@ -12,12 +13,15 @@ use pgreel_codec::{Codec, Coder};
 /// Encodes `input`, checks that it decodes over junk, and returns the encoded bytes.
 fn round_trip(coder: &mut Coder, codec: Codec, input: &[u8]) -> Vec<u8> {
     let mut packed = b"kept".to_vec();
-    coder.encode(codec, input, &mut packed);
+    let codec = coder.encode(codec, input, &mut packed);
     let packed = packed.strip_prefix(b"kept").expect("encoding appends");
     let mut out = vec![0xa5; input.len()];
     coder.decode(codec, packed, &mut out).expect("it decodes");
     let difference = out.iter().zip(input).position(|(a, b)| a != b);
     assert_eq!(difference, None, "{codec:?} changed one of {} bytes", input.len());
+    out.fill(0xa5);
+    coder.read_back(codec, packed, &mut out).expect("it is read back");
+    assert!(out == input, "{codec:?} was read back as other bytes");
     records::assert_same_as_bytes(coder, codec, packed, input);
     packed.to_vec()
 }

@@ -7,7 +7,7 @@ use pgreel_wal::{Major, PAGE_SIZE, SegmentSize};
 
 use crate::{make, round_trip, shrinks, trimmed};
 
-const CODECS: [Codec; 3] = [Codec::Zstd, Codec::Wal, Codec::Pages];
+const CODECS: [Codec; 4] = [Codec::Zstd, Codec::Wal, Codec::Pages, Codec::WalLz4];
 
 fn for_seeds(count: u64, mut test: impl FnMut(&mut Coder, &mut Rng)) {
     let mut coder = Coder::new();
@@ -19,7 +19,7 @@ fn for_seeds(count: u64, mut test: impl FnMut(&mut Coder, &mut Rng)) {
 
 #[test]
 fn codec_ids_are_stable() {
-    assert_eq!(CODECS.map(Codec::id), [1, 2, 3]);
+    assert_eq!(CODECS.map(Codec::id), [1, 2, 3, 4]);
     assert_eq!((0..=255).filter_map(Codec::from_id).collect::<Vec<_>>(), CODECS);
 }
 

@@ -24,8 +24,12 @@ fn meaning(bytes: &[u8]) -> String {
     let blocks = record.blocks().map(|mut block| {
         let image = block.image.take().map(|image| {
             let mut page = vec![0; PAGE_SIZE - image.hole.len()];
-            let is_expanded = image.compression == Some(Compression::Pglz)
-                && pgreel_pglz::decompress(image.bytes, &mut page).is_ok();
+            let is_expanded = match image.compression {
+                Some(Compression::Pglz) => pgreel_pglz::decompress(image.bytes, &mut page).is_ok(),
+                Some(Compression::Lz4) => lz4_flex::block::decompress_into(image.bytes, &mut page)
+                    .is_ok_and(|len| len == page.len()),
+                _ => false,
+            };
             let (content, method) =
                 if is_expanded { (&page[..], None) } else { (image.bytes, image.compression) };
             (pgreel_wal::crc32c(content), method, image.hole, image.apply)

@@ -64,7 +64,7 @@ impl Cluster {
     pub fn prepare(&self, name: FileName, len: u64, file: &mut impl Read) -> Result<PreparedFile> {
         let shared = self.shared();
         let is_wal = matches!(name, FileName::Segment(_) | FileName::Partial(_));
-        let codec = if is_wal { shared.codec(Codec::Wal) } else { Codec::Zstd };
+        let codec = if is_wal { shared.codec(Codec::WalLz4) } else { Codec::Zstd };
         let mut summarizer = match name {
             FileName::Segment(name) => Some(Summarizer::new(
                 self.identity(),

@@ -55,7 +55,7 @@ impl Postgres {
     }
 
     /// The installations of `version` that are there already, best first.
-    fn installed(version: &str) -> impl Iterator<Item = Self> {
+    pub(crate) fn installed(version: &str) -> impl Iterator<Item = Self> {
         let major = version.split('.').next().unwrap_or(version);
         let cached = |name| Slot::new(&format!("postgresql-{name}"), "").path("bin");
         let bindirs = [
