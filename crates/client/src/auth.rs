@@ -1,12 +1,11 @@
 //! The exchange that proves who we are and, with SCRAM, who the server is.
 
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{
-    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
-};
+use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use postgres_protocol::message::frontend;
 
 use crate::conninfo::{AuthSettings, Binding, Host};
+use crate::scram::{ChannelBinding, Scram};
 use crate::session::Session;
 use crate::wire::{Fields, tag};
 use crate::{ConnInfo, Error, Result};
@@ -54,25 +53,23 @@ fn scram(
         |name: &str| session.wire.body().split(|&byte| byte == 0).any(|offer| offer == name.as_bytes());
     let tls = session.wire.tls().filter(|_| settings.channel_binding != Binding::Disable);
     let (mechanism, binding) = match tls.and_then(|tls| tls.end_point_hash()) {
-        Some(hash) if offered(SCRAM_SHA_256_PLUS) => {
-            (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
-        }
+        Some(hash) if offered(SCRAM_SHA_256_PLUS) => (SCRAM_SHA_256_PLUS, ChannelBinding::EndPoint(hash)),
         _ if !offered(SCRAM_SHA_256) => return Err(unsupported()),
         // Saying that we could have bound lets the server notice that its offer was removed on the way.
-        Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-        None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+        Some(_) => (SCRAM_SHA_256, ChannelBinding::NotOffered),
+        None => (SCRAM_SHA_256, ChannelBinding::Unsupported),
     };
     permit(settings, "scram-sha-256", mechanism == SCRAM_SHA_256_PLUS)?;
 
-    let failed =
-        |error| Error::rejected(format!("the server did not prove that it knows the password: {error}"));
-    let mut scram = ScramSha256::new(password()?.as_bytes(), binding);
-    session.wire.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out))?;
+    let scram = Scram::new(&password()?, binding)?;
+    session
+        .wire
+        .send(|out| frontend::sasl_initial_response(mechanism, scram.first_message().as_bytes(), out))?;
     expect(session, SASL_CONTINUE)?;
-    scram.update(session.wire.body()).map_err(failed)?;
-    session.wire.send(|out| frontend::sasl_response(scram.message(), out))?;
+    let (proof, challenge) = scram.prove(session.wire.body())?;
+    session.wire.send(|out| frontend::sasl_response(proof.as_bytes(), out))?;
     expect(session, SASL_FINAL)?;
-    scram.finish(session.wire.body()).map_err(failed)
+    challenge.verify(session.wire.body())
 }
 
 /// Checks the server's choice before any secret is sent.

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use bytes::BytesMut;
+use bytes::{BufMut, BytesMut};
 use pgreel_wal::Major;
 use postgres_protocol::message::frontend;
 
@@ -154,15 +154,15 @@ impl Attempt<'_> {
             .transpose()?;
         let mut session = Session::new(Wire::new(socket, tls), deadline);
 
-        let mut parameters = vec![("user", info.user()), ("application_name", info.application_name())];
+        let mut parameters =
+            vec![("user", info.user().as_bytes()), ("application_name", info.application_name().as_bytes())];
         if self.replication {
-            parameters.push(("replication", "true"));
+            parameters.push(("replication", b"true"));
         } else {
-            parameters
-                .extend([("database", info.dbname().unwrap_or(info.user())), ("client_encoding", "UTF8")]);
+            parameters.extend([("database", info.database()), ("client_encoding", b"UTF8")]);
         }
-        parameters.extend(info.option("options").map(|options| ("options", options)));
-        match session.wire.send(|out| frontend::startup_message(parameters, out)) {
+        parameters.extend(info.option("options").map(|options| ("options", options.as_bytes())));
+        match session.wire.send(|out| startup_message(&parameters, out)) {
             // Under TLS 1.3 a server refuses our certificate after the handshake: its reason may be waiting.
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 return Err(session.next().err().unwrap_or(error));
@@ -257,4 +257,21 @@ fn check_role(session: &Session, role: Role) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::unavailable(format!("the server is {found}, which target_session_attrs rules out")))
+}
+
+/// `postgres-protocol` takes only UTF-8 here, and the name of a database need not be that.
+fn startup_message(parameters: &[(&str, &[u8])], out: &mut BytesMut) -> std::io::Result<()> {
+    const VERSION_3_0: u32 = 3 << 16;
+    let mut body = VERSION_3_0.to_be_bytes().to_vec();
+    for text in parameters.iter().flat_map(|&(name, value)| [name.as_bytes(), value]) {
+        if text.contains(&0) {
+            return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, "a setting holds a zero byte"));
+        }
+        body.extend(text);
+        body.push(0);
+    }
+    body.push(0);
+    out.put_u32((size_of::<u32>() + body.len()) as u32);
+    out.put_slice(&body);
+    Ok(())
 }

@@ -12,6 +12,7 @@ mod connection;
 mod conninfo;
 mod error;
 mod replication;
+mod scram;
 mod session;
 mod socket;
 mod tls;

@@ -32,6 +32,8 @@ pub struct ConnInfo {
     inline_password: bool,
     passfile: Option<PathBuf>,
     user: String,
+    /// It outranks `dbname`.
+    stored_dbname: Option<Vec<u8>>,
     pub(crate) hosts: Vec<Host>,
     pub(crate) role: Role,
     pub(crate) connect_timeout: Option<Duration>,
@@ -71,6 +73,7 @@ impl ConnInfo {
                 .map(PathBuf::from)
                 .or_else(|| Some(home.as_ref()?.join(".pgpass"))),
             user: options.get("user").map_or_else(system_user, |user| Ok(user.to_owned()))?,
+            stored_dbname: None,
             hosts: Host::list(&options)?,
             role: Role::new(&options)?,
             connect_timeout: settings::seconds(&options, "connect_timeout")?,
@@ -94,6 +97,16 @@ impl ConnInfo {
     /// Chooses the database for SQL sessions.
     pub fn set_dbname(&mut self, dbname: &str) -> Result<()> {
         self.options.set("dbname", dbname)
+    }
+
+    /// Chooses it by the bytes that `pg_database` has, which can be in any encoding.
+    pub fn set_stored_dbname(&mut self, dbname: &[u8]) {
+        self.stored_dbname = Some(dbname.into());
+    }
+
+    /// The database of a SQL session, as the server is told it.
+    pub(crate) fn database(&self) -> &[u8] {
+        self.stored_dbname.as_deref().unwrap_or(self.dbname().unwrap_or(self.user()).as_bytes())
     }
 
     /// Chooses the name by which the server lists the session, unless the user has chosen one.

@@ -145,3 +145,21 @@ fn the_first_server_in_the_wanted_role_is_chosen() {
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.details()[1].contains("the server is a primary"), "{error}");
 }
+
+#[test]
+fn scram_takes_many_iterations_and_passwords_that_need_normalising() {
+    let postgres = newest();
+    let mut cluster = Cluster::builder(&postgres).tcp().create();
+    fs::write(cluster.data_dir().join("pg_hba.conf"), HBA).unwrap();
+    cluster.start();
+    // PostgreSQL 15 has no such setting.
+    let rounds = if postgres.major() > 15 { "set scram_iterations = 100001;" } else { "" };
+    cluster.sql("create user scram");
+    // SASLprep changes the second, and forbids the third.
+    for (setting, password) in [(rounds, "plain"), ("", "\u{2168}\u{a0}a\u{308}"), ("", "\u{2168}\u{7}")] {
+        cluster.sql(format!("{setting} alter user scram password '{password}'"));
+        let mut info = info(&format!("host=127.0.0.1 port={} dbname=postgres user=scram", cluster.port()));
+        info.set_password(password).unwrap();
+        Connection::connect(&info).unwrap();
+    }
+}
