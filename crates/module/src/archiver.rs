@@ -4,6 +4,8 @@
 //! archiver drains its backlog and exits. From that signal on, the worker may take as long as it likes while it
 //! archives files, but only `pgreel.stall_timeout` without archiving one. What is left waits in `pg_wal` for the
 //! next start.
+//!
+//! At any time, a worker that takes over `pgreel.worker_timeout` for one file is replaced.
 
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant};
@@ -33,6 +35,9 @@ pub struct Archiver {
     started_in_shutdown: bool,
     /// Since when the final round has gone without an archived file. It spans PostgreSQL's retries.
     stalled_since: Option<Instant>,
+    /// How many times `pgreel.worker_timeout` the worker gets. It doubles with each that is killed for this, until one
+    /// archives a file, so that a store which is only slow is not cut off for ever.
+    patience: u32,
 }
 
 impl Archiver {
@@ -42,7 +47,7 @@ impl Archiver {
         let lock_file = std::fs::read("postmaster.pid").unwrap_or_default();
         let status = lock_file.split(|&byte| byte == b'\n').nth(7);
         let started_in_shutdown = status.is_some_and(|status| status.starts_with(b"stopping"));
-        Self { worker: None, dying: Vec::new(), started_in_shutdown, stalled_since: None }
+        Self { worker: None, dying: Vec::new(), started_in_shutdown, stalled_since: None, patience: 1 }
     }
 
     /// Returns true once the worker has made the file durable. Otherwise logs why not.
@@ -50,6 +55,7 @@ impl Archiver {
         match self.try_archive(name, path) {
             Ok(()) => {
                 self.stalled_since = None;
+                self.patience = 1;
                 true
             }
             Err(Failure { reason, hint }) => {
@@ -66,10 +72,15 @@ impl Archiver {
                 self.stop_worker();
                 return Err(failure);
             }
+            let limit = settings::worker_timeout().saturating_mul(self.patience);
             let worker = self.worker_for(path)?;
             match worker.request(path).and_then(|()| worker.reply(name, TICK)) {
                 Ok(Some(Reply::Archived)) => return Ok(()),
                 Ok(Some(Reply::Failed(message))) => return Err(Failure::new(message)),
+                Ok(None) if worker.busy_for() >= limit => {
+                    self.patience = self.patience.saturating_mul(2);
+                    return Err(self.dismiss(Fault::Hung(limit)));
+                }
                 Ok(None) => postgres::absorb_barrier(),
                 Err(fault) => return Err(self.dismiss(fault)),
             }
@@ -134,6 +145,12 @@ impl Archiver {
             Fault::Gone => Failure {
                 reason: format!("the worker {}", ending(status)),
                 hint: Some("Anything that it said is above in this log. It will be restarted."),
+            },
+            Fault::Hung(limit) => Failure {
+                reason: format!("the worker gave no answer for {limit:?}, and was killed"),
+                hint: Some(
+                    "Does the repository's disk or store respond? A new worker gets twice as long. pgreel.worker_timeout sets the limit.",
+                ),
             },
             Fault::Garbled(reply) => Failure {
                 reason: format!("the worker was killed for the garbled reply {reply:?}"),

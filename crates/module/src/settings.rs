@@ -12,6 +12,7 @@ use crate::abi;
 
 const PGC_SIGHUP: c_int = 2;
 const DEFAULT_STALL_TIMEOUT_MS: c_int = 10_000;
+const DEFAULT_WORKER_TIMEOUT_MS: c_int = 300_000;
 
 /// `pgreel module install` finds this marker in the file, and writes its own path and a zero byte after it.
 const SLOT_MARKER: &[u8] = b"PGREEL-EXECUTABLE-SLOT:";
@@ -29,6 +30,7 @@ static REPO: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 static CONFIG: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 static EXECUTABLE: AtomicPtr<c_char> = AtomicPtr::new(ptr::null_mut());
 static STALL_TIMEOUT_MS: AtomicI32 = AtomicI32::new(DEFAULT_STALL_TIMEOUT_MS);
+static WORKER_TIMEOUT_MS: AtomicI32 = AtomicI32::new(DEFAULT_WORKER_TIMEOUT_MS);
 
 unsafe extern "C" {
     fn DefineCustomStringVariable(
@@ -75,6 +77,20 @@ pub fn define() {
             DEFAULT_EXECUTABLE.as_c_str(),
         ),
     ];
+    let timeouts = [
+        (
+            c"pgreel.stall_timeout",
+            c"How long a worker that archives nothing may hold up a shutdown or a reload.",
+            &STALL_TIMEOUT_MS,
+            DEFAULT_STALL_TIMEOUT_MS,
+        ),
+        (
+            c"pgreel.worker_timeout",
+            c"How long a worker may take over one file before it is replaced.",
+            &WORKER_TIMEOUT_MS,
+            DEFAULT_WORKER_TIMEOUT_MS,
+        ),
+    ];
     let unit_ms = abi::of_server().unit_ms;
     // SAFETY: every pointer is to a static, and the library is never unloaded.
     unsafe {
@@ -94,20 +110,22 @@ pub fn define() {
                 null(),
             );
         }
-        DefineCustomIntVariable(
-            c"pgreel.stall_timeout".as_ptr(),
-            c"How long a worker that archives nothing may hold up a shutdown or a reload.".as_ptr(),
-            null(),
-            STALL_TIMEOUT_MS.as_ptr(),
-            DEFAULT_STALL_TIMEOUT_MS,
-            100,
-            c_int::MAX,
-            PGC_SIGHUP,
-            unit_ms,
-            null(),
-            null(),
-            null(),
-        );
+        for (name, summary, value, default) in timeouts {
+            DefineCustomIntVariable(
+                name.as_ptr(),
+                summary.as_ptr(),
+                null(),
+                value.as_ptr(),
+                default,
+                100,
+                c_int::MAX,
+                PGC_SIGHUP,
+                unit_ms,
+                null(),
+                null(),
+                null(),
+            );
+        }
         MarkGUCPrefixReserved(c"pgreel".as_ptr());
     }
 }
@@ -124,6 +142,10 @@ pub fn command_line() -> Vec<OsString> {
 
 pub fn stall_timeout() -> Duration {
     Duration::from_millis(STALL_TIMEOUT_MS.load(Relaxed).unsigned_abs().into())
+}
+
+pub fn worker_timeout() -> Duration {
+    Duration::from_millis(WORKER_TIMEOUT_MS.load(Relaxed).unsigned_abs().into())
 }
 
 fn text(setting: &AtomicPtr<c_char>) -> Option<OsString> {

@@ -20,6 +20,8 @@ pub enum Reply {
 pub enum Fault {
     Gone,
     Garbled(String),
+    /// It has not answered within this time.
+    Hung(Duration),
 }
 
 pub struct Worker {
@@ -29,6 +31,7 @@ pub struct Worker {
     command_line: Vec<OsString>,
     /// The path that it has been asked for and has not answered.
     pending: Option<String>,
+    asked_at: Instant,
     line: Vec<u8>,
 }
 
@@ -49,6 +52,7 @@ impl Worker {
             replies,
             command_line: command_line.into(),
             pending: None,
+            asked_at: Instant::now(),
             line: Vec::new(),
         })
     }
@@ -72,8 +76,14 @@ impl Worker {
         if self.pending.is_none() {
             self.requests.write_all(format!("{path}\n").as_bytes()).map_err(|_| Fault::Gone)?;
             self.pending = Some(path.into());
+            self.asked_at = Instant::now();
         }
         Ok(())
+    }
+
+    /// The time since the last request, which may have been made in an earlier attempt at the same file.
+    pub fn busy_for(&self) -> Duration {
+        self.asked_at.elapsed()
     }
 
     /// Waits up to `timeout` for the reply about the file called `name`.

@@ -254,3 +254,28 @@ fn a_hung_worker_blocks_no_shutdown_and_outlives_none() {
         rig.cluster.wait_until_archived(&name);
     });
 }
+
+#[test]
+fn a_hung_worker_is_logged_and_replaced_by_one_with_more_time() {
+    on_each_major(|rig| {
+        rig.archive_segment();
+        let (first, _) = rig.worker();
+        rig.cluster.set("pgreel.worker_timeout", "200ms");
+        rig.cluster.reload();
+        rig.set_mode("sleep");
+        let name = rig.finish_segment();
+        let warning = format!("WARNING:  pgreel could not archive {name}: the worker gave no answer for");
+        rig.cluster.wait_for_log(&format!("{warning} 400ms"));
+        assert!(rig.cluster.log().contains(&format!("{warning} 200ms")) && !is_running(first));
+        rig.assert_waiting(&name);
+
+        // This takes longer than the setting allows. A new segment wakes an archiver that has given up for a while.
+        rig.set_mode("slow");
+        wait_until("the file is archived", || {
+            rig.finish_segment();
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            !rig.cluster.ready_files().contains(&name)
+        });
+        rig.cluster.assert_clean_log(&["gave no answer", "too many times"]);
+    });
+}

@@ -13,6 +13,7 @@ while read -r path; do
         wrong-name) echo "ok 000000010000000000000000" ;;
         two-lines) printf 'ok %s\nmore\n' "${path##*/}" ;;
         endless) exec cat /dev/zero ;;
+        sleep) exec sleep 3600 ;;
         hang) kill -STOP $$; echo "ok ${path##*/}" ;;
     esac
 done
