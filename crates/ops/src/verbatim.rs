@@ -84,22 +84,31 @@ pub(crate) fn unescape(column: &[u8]) -> Option<Vec<u8>> {
     Some(value)
 }
 
+#[derive(Clone)]
 pub(crate) struct Database {
     pub oid: u32,
+    /// For people.
     pub name: String,
+    /// For the server.
+    pub stored_name: Vec<u8>,
 }
 
 /// The databases that can be read, without `template0`.
 pub(crate) fn databases(past: &Past) -> Result<Vec<Database>> {
     let mut session = Session::open(past, past.any_database())?;
-    // A name is in the encoding of whichever database it was typed in. A limit of -2 marks an unfinished drop.
-    let sql = "select oid, encode(convert_to(datname::text, 'SQL_ASCII'), 'hex') from pg_database \
+    // A name is in the encoding of whichever database it was typed in, and `convert_to` would refuse it in another.
+    // A limit of -2 marks an unfinished drop.
+    let sql = "select oid, encode(namesend(datname), 'hex'), encoding from pg_database \
                where datname <> 'template0' and datconnlimit <> -2 order by datname";
     session.execute("set client_encoding = 'SQL_ASCII'")?;
-    let database = |[oid, name]: [String; 2]| {
-        Ok(Database { oid: oid.parse()?, name: String::from_utf8_lossy(&hex::decode(name)?).into_owned() })
+    let rows: Vec<[String; 3]> = session.rows(sql)?;
+    let encodings = rows.iter().filter_map(|[.., number]| Encoding::from_number(number.parse().ok()?));
+    let database = |[oid, name, _]: &[String; 3]| {
+        let stored_name = hex::decode(name)?;
+        let name = Encoding::of_shared_name(&stored_name, encodings.clone()).decode(&stored_name);
+        Ok(Database { oid: oid.parse()?, name, stored_name })
     };
-    session.rows(sql)?.into_iter().map(database).collect()
+    rows.iter().map(database).collect()
 }
 
 pub(crate) struct Session {
@@ -108,7 +117,7 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn open(past: &Past, database: &str) -> Result<Session> {
+    pub fn open(past: &Past, database: impl AsRef<[u8]>) -> Result<Session> {
         let mut connection = past.connect(database)?;
         let settings: String =
             TEXT_SETTINGS.iter().chain(&PLAN_SETTINGS).map(|it| format!("set {it};")).collect();

@@ -13,6 +13,16 @@ use crate::{ClusterHistory, instant, postgres_time};
 impl Plan {
     /// Warns of what the plan passes over or leaves out. A job calls it once, for the plan that it carries out.
     pub fn warn(&self, history: &ClusterHistory) -> Result<()> {
+        self.warn_of_backups(history);
+        if let Some(obstacle) = &self.survey.obstacle {
+            tracing::warn!("{obstacle}, so recovery from the archive ends early. {}", self.last_point());
+        }
+        self.warn_of_namesakes(history)?;
+        self.warn_of_other_branches(history)
+    }
+
+    /// The part of that which also concerns a job on one transaction, for which other timelines change nothing.
+    pub fn warn_of_backups(&self, history: &ClusterHistory) {
         for (id, problem) in history.broken_backups() {
             let is_newer = history
                 .inventory
@@ -31,11 +41,6 @@ impl Plan {
                 self.backup.corrupt_pages
             );
         }
-        if let Some(obstacle) = &self.survey.obstacle {
-            tracing::warn!("{obstacle}, so recovery from the archive ends early. {}", self.last_point());
-        }
-        self.warn_of_namesakes(history)?;
-        self.warn_of_other_branches(history)
     }
 
     fn warn_of_namesakes(&self, history: &ClusterHistory) -> Result<()> {

@@ -57,6 +57,8 @@ pub struct Transaction {
     pub lsn: Lsn,
     /// Absent if it wrote to no database's own tables.
     pub database: Option<String>,
+    #[serde(skip)]
+    pub(crate) stored_database_name: Option<Vec<u8>>,
     pub database_oid: Option<u32>,
 }
 
@@ -141,7 +143,7 @@ impl<'a> Comparison<'a> {
         progress: &dyn Progress,
     ) -> Result<Comparison<'a>> {
         let commit = Commit::find(history, request.xid, request.timeline)?;
-        commit.before.warn(history)?;
+        commit.before.warn_of_backups(history);
         let past::Request { memory, cache, .. } = request.host;
         let half = past::Request { memory: memory / 2, cache: cache / 2, ..request.host.clone() };
         let before = Past::open(history, &commit.before, &half, progress)?;
@@ -150,11 +152,14 @@ impl<'a> Comparison<'a> {
         let database = match footprint.database() {
             Some(oid) => {
                 let found = verbatim::databases(&before)?.into_iter().find(|database| database.oid == oid);
-                Some(found.with_context(|| format!("database {oid} cannot be read"))?.name)
+                Some(found.with_context(|| format!("database {oid} cannot be read"))?)
             }
             None => None,
         };
-        let session = |past: &Past| Session::open(past, database.as_deref().unwrap_or(past.any_database()));
+        let (database, stored_database_name) = database.map(|it| (it.name, it.stored_name)).unzip();
+        let session = |past: &Past| {
+            Session::open(past, stored_database_name.as_deref().unwrap_or(past.any_database().as_bytes()))
+        };
         let mut sides = Sides::new(session(&before)?, session(&after)?);
         let findings = catalog::examine(&mut sides, &footprint)?;
         let transaction = Transaction {
@@ -164,6 +169,7 @@ impl<'a> Comparison<'a> {
             time: commit.time,
             lsn: commit.lsn,
             database,
+            stored_database_name,
             database_oid: footprint.database(),
         };
         let mut comparison = Comparison {

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use pgreel_base::{Error, ErrorKind, refused};
 use pgreel_client::quote_literal;
+use pgreel_datadir::Encoding;
 
 use crate::scratch::Login;
 
@@ -10,8 +11,8 @@ const MOST_JOBS: usize = 8;
 const LINES_SHOWN: usize = 20;
 
 /// A limit of -2 marks a database whose removal was interrupted. Names are bytes, in no one encoding.
-const DATABASES: &str = "select encode(convert_to(datname::text, 'SQL_ASCII'), 'hex') \
-    from pg_database where datallowconn and datconnlimit <> -2";
+const DATABASES: &str =
+    "select encode(namesend(datname), 'hex') from pg_database where datallowconn and datconnlimit <> -2";
 
 /// The prepared transactions of this database that keep readers out of a relation.
 const BLOCKERS: &str = "select distinct gid from pg_prepared_xacts \
@@ -38,6 +39,7 @@ pub(super) fn amcheck(login: &Login, jobs: usize) -> Result<()> {
     for name in databases {
         // Whether the database is sound is for pg_amcheck to say.
         if let Err(error) = prepare(login, &name) {
+            let name = Encoding::of_shared_name(&name, []).decode(&name);
             tracing::warn!("cannot prepare the copy's database {name} for pg_amcheck: {error}");
         }
     }
@@ -57,18 +59,17 @@ pub(super) fn amcheck(login: &Login, jobs: usize) -> Result<()> {
         .into())
 }
 
-/// Whether amcheck can be installed, and the databases whose names are UTF-8. Only libpq can ask for the others.
-fn look_around(login: &Login) -> Result<(bool, Vec<String>)> {
+/// Whether amcheck can be installed, and the names of the databases.
+fn look_around(login: &Login) -> Result<(bool, Vec<Vec<u8>>)> {
     let mut session = login.connect(&login.database)?;
-    session.batch("set search_path = pg_catalog")?;
+    session.batch("set search_path = pg_catalog; set client_encoding = 'SQL_ASCII'")?;
     let amcheck = session.query("select from pg_available_extensions where name = 'amcheck'", &[])?;
     let names = session.query(DATABASES, &[])?.into_iter().flatten().flatten();
-    let names = names.filter_map(|name| String::from_utf8(hex::decode(name).ok()?).ok());
-    Ok((!amcheck.is_empty(), names.collect()))
+    Ok((!amcheck.is_empty(), names.map(hex::decode).collect::<Result<_, _>>()?))
 }
 
 /// Clears away what would stop pg_amcheck in a sound database.
-fn prepare(login: &Login, database: &str) -> Result<()> {
+fn prepare(login: &Login, database: &[u8]) -> Result<()> {
     let mut session = login.connect(database)?;
     let search_path = session.query_value("show search_path", &[])?.unwrap_or_default();
     session.batch("set search_path = pg_catalog")?;

@@ -8,12 +8,12 @@ use super::Request;
 use crate::past::Past;
 use crate::shell_text;
 use crate::typed_name::{TypedName, spelled_name};
-use crate::verbatim::{Session, databases};
+use crate::verbatim::{Database, Session, databases};
 
 const MOST_SUGGESTIONS: usize = 5;
 
 struct Candidate {
-    database: String,
+    database: Database,
     schema: String,
     name: String,
     oid: u32,
@@ -22,21 +22,21 @@ struct Candidate {
 
 impl Candidate {
     fn describe(&self) -> String {
-        format!("{} of database {}", spelled_name(&self.schema, &self.name), self.database)
+        format!("{} of database {}", spelled_name(&self.schema, &self.name), self.database.name)
     }
 }
 
 /// The tables' database, and the OID for each of the request's names.
-pub(super) fn choose(past: &Past, request: &Request) -> Result<(String, Vec<u32>)> {
-    let names = searched_databases(past, request)?;
+pub(super) fn choose(past: &Past, request: &Request) -> Result<(Database, Vec<u32>)> {
+    let searched = searched_databases(past, request)?;
     let mut candidates = Vec::new();
-    for database in &names {
+    for database in &searched {
         candidates.extend(relations(past, database)?);
     }
     let mut chosen: Vec<&Candidate> = Vec::new();
     for typed in &request.tables {
         let name = TypedName::new(typed);
-        let mut found = name.choose(&candidates, |it| [&it.database, &it.schema, &it.name]);
+        let mut found = name.choose(&candidates, |it| [&it.database.name, &it.schema, &it.name]);
         if let Some(view) = found.first().filter(|_| found.iter().all(|it| !it.is_table)) {
             return Err(refused!(
                 "{} is a view or a foreign table, which has no rows of its own",
@@ -48,7 +48,7 @@ pub(super) fn choose(past: &Past, request: &Request) -> Result<(String, Vec<u32>
         found.retain(|it| it.is_table);
         match found[..] {
             [table] => chosen.push(table),
-            [] => return Err(not_found(&name, &candidates, &names, request).into()),
+            [] => return Err(not_found(&name, &candidates, &searched, request).into()),
             _ => {
                 let error = Error::new(ErrorKind::Ambiguous, format!("there are several tables {typed}"));
                 let error = found.iter().fold(error, |error, table| error.with_detail(table.describe()));
@@ -57,7 +57,7 @@ pub(super) fn choose(past: &Past, request: &Request) -> Result<(String, Vec<u32>
         }
     }
     let first = chosen.first().ok_or_else(|| refused!("no table is named"))?;
-    if let Some(other) = chosen.iter().find(|other| other.database != first.database) {
+    if let Some(other) = chosen.iter().find(|other| other.database.oid != first.database.oid) {
         return Err(refused!("{} and {} cannot be extracted together", first.describe(), other.describe())
             .with_hint("run extract once for each database.")
             .into());
@@ -68,20 +68,22 @@ pub(super) fn choose(past: &Past, request: &Request) -> Result<(String, Vec<u32>
     Ok((first.database.clone(), chosen.iter().map(|table| table.oid).collect()))
 }
 
-fn searched_databases(past: &Past, request: &Request) -> Result<Vec<String>> {
-    let all: Vec<String> = databases(past)?.into_iter().map(|database| database.name).collect();
-    match &request.database {
-        None => Ok(all),
-        Some(name) if all.contains(name) => Ok(vec![name.clone()]),
-        Some(name) => Err(refused!("there is no database {name} at {}", request.goal.target)
-            .with_detail(format!("There are: {}.", all.join(", ")))
+fn searched_databases(past: &Past, request: &Request) -> Result<Vec<Database>> {
+    let all = databases(past)?;
+    let Some(name) = &request.database else { return Ok(all) };
+    let named: Vec<Database> = all.iter().filter(|it| it.name == *name).cloned().collect();
+    if named.is_empty() {
+        let names: Vec<&str> = all.iter().map(|it| it.name.as_str()).collect();
+        return Err(refused!("there is no database {name} at {}", request.goal.target)
+            .with_detail(format!("There are: {}.", names.join(", ")))
             .with_hint("without --database, extract looks in all of them.")
-            .into()),
+            .into());
     }
+    Ok(named)
 }
 
-fn relations(past: &Past, database: &str) -> Result<Vec<Candidate>> {
-    let mut session = Session::open(past, database)?;
+fn relations(past: &Past, database: &Database) -> Result<Vec<Candidate>> {
+    let mut session = Session::open(past, &database.stored_name)?;
     let rows = session.rows(
         "select nspname, relname, c.oid, relkind in ('r', 'p', 'm') from pg_class c join pg_namespace n on n.oid = relnamespace \
          where relkind in ('r', 'p', 'm', 'v', 'f') and relpersistence <> 't' \
@@ -90,7 +92,7 @@ fn relations(past: &Past, database: &str) -> Result<Vec<Candidate>> {
     let candidate = |[schema, name, oid, is_table]: [String; 4]| {
         let (schema, name) = (session.charset.show(&schema), session.charset.show(&name));
         Ok(Candidate {
-            database: database.into(),
+            database: database.clone(),
             schema,
             name,
             oid: oid.parse()?,
@@ -100,9 +102,10 @@ fn relations(past: &Past, database: &str) -> Result<Vec<Candidate>> {
     rows.into_iter().map(candidate).collect()
 }
 
-fn not_found(name: &TypedName, candidates: &[Candidate], databases: &[String], request: &Request) -> Error {
+fn not_found(name: &TypedName, candidates: &[Candidate], databases: &[Database], request: &Request) -> Error {
     let (typed, goal) = (name.text, &request.goal);
-    let place = if let [only] = databases { format!("database {only}") } else { "any database".into() };
+    let place =
+        if let [only] = databases { format!("database {}", only.name) } else { "any database".into() };
     let mut error = refused!("there is no table {typed} in {place} at {}", goal.target);
     let wanted = name.last_part().to_lowercase();
     let similar =

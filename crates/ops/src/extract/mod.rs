@@ -64,7 +64,7 @@ pub fn extract(
     plan.warn(history)?;
     let past = Past::open(history, &plan, &request.host, progress)?;
     let (database, tables) = choice::choose(&past, request)?;
-    let mut session = Session::open(&past, &database)?;
+    let mut session = Session::open(&past, &database.stored_name)?;
     let members = members::gather(&mut session, &tables, &request.form)?;
     progress.begin("reading rows", members.iter().map(|member| member.bytes).sum());
     if let Form::Csv = request.form {
@@ -81,8 +81,10 @@ pub fn extract(
         script.text(&format!("\n{PROGRAM}\n"))?;
         // A namesake in another database must not pass for the table that is gone from this one.
         if request.database.is_none() {
-            script
-                .statement(&format!("call pg_temp.pgreel_check_database('\\x{}')", hex::encode(&database)))?;
+            script.statement(&format!(
+                "call pg_temp.pgreel_check_database('\\x{}')",
+                hex::encode(&database.stored_name)
+            ))?;
         }
         write_tables(script, &mut session, &members, &statements, progress)
     })

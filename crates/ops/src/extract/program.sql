@@ -1,6 +1,6 @@
 create or replace procedure pg_temp.pgreel_check_database(name bytea) language plpgsql as $$
 begin
-    if convert_to(current_database()::text, 'SQL_ASCII') <> name then
+    if namesend(current_database()) <> name then
         raise 'these tables were found in database "%", and psql is connected to "%"',
             encode(name, 'escape'), current_database()
             using hint = 'With pgreel extract --database NAME, the tables of that database load into any other.';

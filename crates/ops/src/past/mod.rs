@@ -132,7 +132,7 @@ impl Past {
     }
 
     /// A session of a superuser.
-    pub fn connect(&self, database: &str) -> Result<Connection> {
+    pub fn connect(&self, database: impl AsRef<[u8]>) -> Result<Connection> {
         self.login.connect(database)
     }
 

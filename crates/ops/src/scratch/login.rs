@@ -123,11 +123,13 @@ impl Login {
         ]
     }
 
-    pub(crate) fn connect(&self, database: &str) -> Result<Connection> {
-        let variables = self.variables(database);
+    pub(crate) fn connect(&self, database: impl AsRef<[u8]>) -> Result<Connection> {
+        let variables = self.variables(&self.database);
         let variable =
             |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.clone());
-        Ok(Connection::connect(&ConnInfo::resolve_with(None, variable)?)?)
+        let mut server = ConnInfo::resolve_with(None, variable)?;
+        server.set_stored_dbname(database.as_ref());
+        Ok(Connection::connect(&server)?)
     }
 
     /// One of PostgreSQL's clients, pointed at the copy.

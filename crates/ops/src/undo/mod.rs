@@ -61,7 +61,7 @@ pub fn undo(
     Script::write(out, &title, &changes.charset, |script| {
         PROGRAM.iter().try_for_each(|part| script.text(&format!("\n{part}")))?;
         // Another database may have given this one its name, in another encoding.
-        let name = hex::encode(changes.transaction.database.as_deref().unwrap_or_default());
+        let name = hex::encode(changes.transaction.stored_database_name.as_deref().unwrap_or_default());
         script.statement(&format!(
             "\ncall pg_temp.pgreel_check_server({}, {}, '\\x{name}')",
             system_id.0,

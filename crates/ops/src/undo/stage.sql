@@ -29,7 +29,7 @@ begin
     end if;
     if not exists (
         select from pg_database where datname = current_database()
-        and (oid = database_oid or convert_to(datname::text, 'SQL_ASCII') = database_name)
+        and (oid = database_oid or namesend(datname) = database_name)
     ) then
         raise 'this script is for database "%", and psql is connected to "%"',
             coalesce((select datname::text from pg_database where oid = database_oid), encode(database_name, 'escape')),

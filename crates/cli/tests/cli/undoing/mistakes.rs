@@ -1,5 +1,8 @@
 //! What an operator in a hurry gets wrong.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use pgreel_testkit::{Cluster, Run, newest};
 use serde_json::json;
 
@@ -181,4 +184,50 @@ fn a_large_transaction_is_shown_in_brief_and_undone_whole() {
         .stderr_has("status 1");
     site.shell(&site.advice("undo", &[])).success().stdout_has("COMMIT");
     assert_eq!(site.sql(contents), before);
+}
+
+#[test]
+fn a_database_a_table_and_a_restore_point_in_latin1_are_shown_and_found() {
+    let site = Site::new(&newest(), "create database west encoding 'LATIN1' locale 'C' template template0");
+    site.server.sql_in("west", "create database crème encoding 'LATIN1' locale 'C' template template0");
+    let psql_on = |server: &Cluster, script: &[u8]| {
+        server.psql("").env("PGDATABASE", OsStr::from_bytes(b"cr\xe8me")).input(script).succeed()
+    };
+    let psql = |script: &[u8]| psql_on(&site.server, script);
+    psql("create table café as select 'thé' name; select pg_create_restore_point('déjà')".as_bytes());
+    let xid = psql("delete from café returning pg_current_xact_id()".as_bytes());
+    site.server.archive_now();
+
+    let diff = site.diff(&xid);
+    assert_eq!((&diff["database"], &diff["tables"][0]["name"]), (&json!("crème"), &json!("café")));
+    psql(&site.script(&["undo", "--xid", &xid, "--table", "café"]));
+    psql(&site.script(&["extract", "--table", "café", "--as", "goûter", "--name", "déjà"]));
+    assert_eq!(psql("table café; table goûter".as_bytes()), "thé\nthé");
+    let csv = site.script(&["extract", "--database", "crème", "--table", "café", "--csv", "--name", "déjà"]);
+    assert_eq!(csv, "name\nthé\n".as_bytes());
+
+    site.repo.drill(site.server.postgres(), &[]).success();
+    let copy = site.repo.recover(site.server.postgres(), &["--name", "déjà", "--replay", "postgres"]);
+    assert_eq!(psql_on(&copy, "table café".as_bytes()), "thé");
+}
+
+#[test]
+fn another_timeline_is_no_matter_for_one_transaction() {
+    let mut site = Site::new(&newest(), "create table t as select 1 n");
+    let kept = site.commit("insert into t values (2)");
+    site.commit("insert into t values (3)");
+    site.server.stop();
+    site.server = site.repo.recover(site.server.postgres(), &["--xid", &kept, "--archive"]);
+    // Its id must not be one that the old timeline has used.
+    site.sql("select pg_current_xact_id()\n\\g\n\\g\n\\g");
+    let xid = site.commit("delete from t");
+
+    site.pgreel
+        .run(["restore", &site.repo.path("x"), "--xid", &xid, "--dry-run"])
+        .success()
+        .stderr_has("timeline 1 went on");
+    for command in ["diff", "undo"] {
+        let outcome = site.pgreel.run([command, "--xid", &xid]).success();
+        assert!(!outcome.stderr.contains("timeline 1"), "{outcome}");
+    }
 }
