@@ -37,7 +37,7 @@ pub fn parse() -> Result<Cli, ExitCode> {
             _ if mentions("push") => 1,
             _ => 2,
         };
-        match habit(&error) {
+        match habit(&error).or_else(|| from_patroni(&arguments).filter(|_| code != 0)) {
             Some(failure) => output::failure(mentions("--json"), &failure.into()),
             None if code != 0 && mentions("--json") => {
                 let failure =
@@ -102,4 +102,13 @@ fn habit(error: &clap::Error) -> Option<pgreel_base::Error> {
     };
     let (_, command) = HABITS.iter().find(|(words, _)| words.contains(&typed.as_str()))?;
     Some(refused!("there is no command {typed:?}").with_hint(format!("`pgreel {command}` does that.")))
+}
+
+/// Patroni adds these to the command of a bootstrap or of a new replica.
+fn from_patroni(arguments: &[OsString]) -> Option<pgreel_base::Error> {
+    let has = |flag: &str| arguments.iter().any(|word| word.as_encoded_bytes().starts_with(flag.as_bytes()));
+    (has("--scope=") && has("--datadir=")).then(|| {
+        refused!("Patroni has added --scope and --datadir, which pgreel does not take")
+            .with_hint("put `no_params: true` beside this command, and name the data directory in it.")
+    })
 }

@@ -50,6 +50,12 @@ impl BackupLabel {
         Ok(Self { start, checkpoint, timeline, from_standby })
     }
 
+    /// Whether these are contents that [`format`](Self::format) gave, and no server.
+    pub fn is_from_replay(bytes: &[u8]) -> bool {
+        let text = String::from_utf8_lossy(bytes);
+        text.contains("\nLABEL: pgreel\n") && !text.contains("\nSTART TIME: ")
+    }
+
     /// The file's contents. The segment size goes into the name of the first WAL file.
     pub fn format(&self, segment_size: SegmentSize) -> String {
         let Self { start, checkpoint, timeline, from_standby } = *self;

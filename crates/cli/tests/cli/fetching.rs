@@ -230,3 +230,33 @@ fn prefetching_on_one_timeline_never_holds_up_another() {
         }
     }
 }
+
+#[test]
+fn a_target_that_was_added_after_the_restore_must_lie_beyond_what_was_replayed() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).start();
+    repo.backup(&server, &[]);
+    let early = (mark(&server, 1), server.lsn()).1;
+    mark(&server, 2);
+    server.sql("checkpoint");
+    let late = (mark(&server, 3), server.lsn()).1;
+    mark(&server, 4);
+    server.archive_now();
+
+    let restored_with = |name: &str, value: &str| {
+        let (copy, _) = repo.restore(&postgres, &[]);
+        copy.set(name, value);
+        copy.set("recovery_target_inclusive", "off");
+        copy.set("recovery_target_action", "promote");
+        copy
+    };
+    for (name, value) in [("recovery_target_lsn", early.as_str()), ("recovery_target", "immediate")] {
+        let mut copy = restored_with(name, value);
+        assert!(
+            copy.try_recover().is_none() && copy.log().contains(&format!("{name} was set after the restore"))
+        );
+    }
+    let mut copy = restored_with("recovery_target_lsn", &late);
+    copy.recover();
+    assert_eq!(marks(&copy), "1,2,3");
+}

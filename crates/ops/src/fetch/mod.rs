@@ -7,6 +7,7 @@ mod cache;
 mod late;
 mod prefetch;
 mod startup;
+mod target;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -86,6 +87,10 @@ impl Request<'_> {
 /// [`prefetch`] with the same request.
 pub fn fetch(options: &Options, request: &Request, prefetcher: Command) -> Result<Fetched> {
     let segment = if let FileName::Segment(name) = request.name { Some(name) } else { None };
+    let is_recovery_without_end = request.destination.ends_with("RECOVERYXLOG") && request.until.is_none();
+    if let Some(root) = request.data_directory().filter(|_| is_recovery_without_end) {
+        target::ensure_unchanged(&root)?;
+    }
     match (request.startup(), request.name) {
         (Some(startup), FileName::Segment(_)) => startup.note_reading_wal()?,
         (Some(startup), FileName::History(timeline)) => startup.ensure_no_promotion_by_mistake(timeline)?,
