@@ -21,9 +21,10 @@ pub struct Args {
     files: Vec<PathBuf>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Report {
     files: Vec<Pushed>,
+    passed_over: Vec<String>,
     errors: Vec<String>,
     /// The first of them, as other commands give their failure.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,26 +34,27 @@ struct Report {
 pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
     let repository = open_for(&settings.options()?, &args.files[0])?;
     let options = PushOptions { cluster: settings.cluster_id()?, repair: args.repair };
-    let mut report = Report::default();
-    for result in push(&repository, &args.files, options, &Progress::new()) {
-        match result {
-            Ok(pushed) => report.files.push(pushed),
-            Err(error) => {
-                let error = pgreel_ops::describe(&error);
-                report.errors.push(error.to_string());
-                report.error.get_or_insert(error);
-            }
-        }
-    }
+    let pushed = push(&repository, &args.files, options, &Progress::new());
+    let errors: Vec<_> = pushed.errors.iter().map(pgreel_ops::describe).collect();
+    let report = Report {
+        files: pushed.files,
+        passed_over: pushed.passed_over.iter().map(|path| path.display().to_string()).collect(),
+        errors: errors.iter().map(ToString::to_string).collect(),
+        error: errors.into_iter().next(),
+    };
     report.errors.iter().for_each(|error| tracing::error!("{error}"));
-    output::report(settings.json(), &report, |Report { files, .. }| {
+    output::report(settings.json(), &report, |Report { files, passed_over, .. }| {
         // As an archive_command it would fill the server's log.
         if args.files.len() == 1 && !args.repair {
             return String::new();
         }
         let count = |outcome| files.iter().filter(|file| file.outcome == outcome).count();
+        let rest = match passed_over.len() {
+            0 => String::new(),
+            count => format!("\nPassed over {} with no finished WAL.", output::counted(count, "file")),
+        };
         format!(
-            "Stored {} in {}, repaired {}, and found {} archived already.",
+            "Stored {} in {}, repaired {}, and found {} archived already.{rest}",
             output::counted(count(Outcome::Stored), "file"),
             bytes(files.iter().map(|file| file.stored_bytes).sum()),
             count(Outcome::Repaired),

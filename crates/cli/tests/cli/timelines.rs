@@ -1,45 +1,108 @@
 //! Promotions, and the ways in which they leave an archive incomplete.
 
 use std::fs;
+use std::path::PathBuf;
 
 use pgreel_testkit::{Cluster, file_names, is_segment_name, newest};
 
-use crate::support::{Repo, mark, marks};
+use crate::support::{Repo, flip, mark, marks};
 
-#[test]
-fn a_hole_left_by_a_failover_is_reported_and_filled_from_the_new_primary() {
-    let (repo, postgres) = (Repo::new(), newest());
-    let mut primary = repo.archiving(&postgres).set("wal_keep_size", "100MB").start();
+/// Promotes the standby of a primary that died with five segments unarchived, and writes the restore point "after".
+/// `prepare` gets the standby before that.
+fn fail_over_with_a_lagging_archiver(repo: &Repo, prepare: impl FnOnce(&Cluster, &[String])) -> Cluster {
+    let mut primary = repo.archiving(&newest()).set("wal_keep_size", "100MB").start();
     let standby = primary.standby();
     mark(&primary, 1);
     repo.backup(&primary, &[]);
     primary.set("pgreel.repo", repo.path("nowhere"));
-    primary.restart();
-    for n in 2..=6 {
-        mark(&primary, n);
-        primary.switch_wal();
-    }
+    primary.reload();
+    let unarchived = [2, 3, 4, 5, 6].map(|n| (mark(&primary, n), primary.switch_wal()).1);
     mark(&primary, 7);
     standby.catch_up_with(&primary);
     primary.kill();
+    prepare(&standby, &unarchived);
     standby.promote();
     mark(&standby, 8);
     standby.sql("select pg_create_restore_point('after')");
     standby.archive_now();
+    standby
+}
 
+#[test]
+fn a_new_primary_archives_what_the_old_one_had_not() {
+    for has_module in [true, false] {
+        let repo = Repo::new();
+        let standby = fail_over_with_a_lagging_archiver(&repo, |standby, _| {
+            if !has_module {
+                let (program, place) = (repo.pgreel.path().display(), repo.path("repo"));
+                standby.set("archive_library", "");
+                standby.set("archive_command", format!("{program} --repo {place} wal push %p"));
+                standby.reload();
+            }
+        });
+        assert!(standby.log().contains("from before timeline 2: 5 segments"));
+        repo.pgreel.run(["status", "--check"]).success();
+        assert_eq!(marks(&repo.recover(standby.postgres(), &["--name", "after"])), "1,2,3,4,5,6,7,8");
+    }
+}
+
+#[test]
+fn a_new_primary_archives_a_whole_timeline_that_was_never_archived() {
+    let repo = Repo::new();
+    let mut first = repo.archiving(&newest()).set("wal_keep_size", "100MB").start();
+    repo.backup(&first, &[]);
+    let mut second = first.standby();
+    let third = second.standby();
+    second.set("pgreel.repo", repo.path("nowhere"));
+    second.reload();
+    mark(&first, 1);
+    second.catch_up_with(&first);
+    first.kill();
+    second.promote();
+    mark(&second, 2);
+    second.switch_wal();
+    mark(&second, 3);
+    third.catch_up_with(&second);
+    second.kill();
+    third.promote();
+    mark(&third, 4);
+    third.archive_now();
+    repo.pgreel.run(["status", "--check"]).success();
+    assert_eq!(marks(&repo.recover(third.postgres(), &[])), "1,2,3,4");
+}
+
+#[test]
+fn a_hole_that_the_new_primary_cannot_fill_stops_no_archiving_and_is_filled_by_hand() {
+    let repo = Repo::new();
+    let mut damaged = PathBuf::new();
+    let standby = fail_over_with_a_lagging_archiver(&repo, |standby, unarchived| {
+        damaged = standby.wal_dir().join(&unarchived[2]);
+        flip(&damaged, 60);
+    });
+    assert!(standby.log().contains("stays unarchived") && standby.log().contains(": 4 segments"));
     repo.pgreel.run(["restore", &repo.path("refused")]).code(1).stderr_has("is missing from the archive");
-    let status = repo.pgreel.run(["status"]).stdout;
-    assert!(status.contains("gap") || status.contains("missing"), "{status}");
+    repo.pgreel.run(["status", "--check"]).code(1).stdout_has("gap: ");
 
+    flip(&damaged, 60);
     // The folder also holds the segment being written, which must not take its name before it is finished.
     mark(&standby, 9);
-    let names = file_names(&standby.wal_dir()).into_iter().filter(|name| is_segment_name(name));
-    let paths: Vec<String> = names.map(|name| standby.wal_dir().join(name).display().to_string()).collect();
-    repo.push(&paths).code(1).stderr_has("is not finished");
+    let path = |name: &str| standby.wal_dir().join(name).display().to_string();
+    let current = path(&standby.sql("select pg_walfile_name(pg_current_wal_insert_lsn())"));
+    let (recycled, empty) = (path("000000020000000000000FF0"), path("000000020000000000000FF1"));
+    fs::copy(&damaged, &recycled).unwrap();
+    fs::write(&empty, vec![0; 1 << 20]).unwrap();
+    repo.push(&[&current]).code(1).stderr_has("is not finished");
+    repo.push(&[&recycled, &empty]).code(1).stderr_has("does not belong").stderr_has("is empty");
+    let all: Vec<String> = file_names(&standby.wal_dir()).iter().map(|name| path(name)).collect();
+    let report = repo.push(&all).success().json();
+    for path in [current, recycled, empty, path("archive_status")] {
+        assert!(report["passed_over"].as_array().unwrap().contains(&path.into()), "{report}");
+    }
     standby.archive_now();
-    assert_eq!(marks(&repo.recover(&postgres, &["--name", "after"])), "1,2,3,4,5,6,7,8");
+    let postgres = standby.postgres();
+    assert_eq!(marks(&repo.recover(postgres, &["--name", "after"])), "1,2,3,4,5,6,7,8");
     // The old timeline ends in the `.partial` file that the promotion left.
-    assert_eq!(marks(&repo.recover(&postgres, &["--timeline", "1"])), "1,2,3,4,5,6,7");
+    assert_eq!(marks(&repo.recover(postgres, &["--timeline", "1"])), "1,2,3,4,5,6,7");
 }
 
 #[test]

@@ -11,7 +11,7 @@ use pgreel_base::{lock, refused};
 use pgreel_repo::{Cluster, Identity, Repository};
 use pgreel_wal::FileName;
 
-use super::{Candidate, PushOptions};
+use super::{Candidate, Premature, PushOptions, inherited};
 use crate::intake::{self, Source, Unacknowledged, Unfinished};
 use crate::{choose_cluster, datadir};
 
@@ -79,16 +79,20 @@ impl Archiver {
             (Err(error), FileName::Segment(name), data) if error.is::<Unfinished>() => {
                 // Nobody will finish the last segment of a server that has stopped, and it has the last commits.
                 if data.map(|data| datadir::running_server(&data)).transpose()? != Some(None) {
-                    bail!(
+                    bail!(Premature(
                         refused!("{error}")
                             .with_hint("the server archives it once it is full, or after pg_switch_wal().")
-                    );
+                    ));
                 }
                 let partial = Candidate { name: FileName::Partial(name), path: file.path.clone(), ..*file };
                 intake::store(cluster, &partial, self.options.repair)
             }
             (stored, ..) => stored,
         }
+    }
+
+    pub(super) fn fill_gap_before(&self, file: &Candidate) -> Result<()> {
+        inherited::fill_gap_before(&self.cluster_of(file)?, file)
     }
 
     /// A server that was promoted with archiving off never offers its timeline's history file, without which none of that

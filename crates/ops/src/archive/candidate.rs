@@ -10,6 +10,8 @@ use pgreel_repo::Identity;
 use pgreel_wal::layout::LongPageHeader;
 use pgreel_wal::{FileName, Origin, Problem, SegmentSize};
 
+use super::Premature;
+
 /// History and backup files are a few lines of text.
 const MAX_TEXT_LEN: u64 = 16 << 20;
 
@@ -59,15 +61,20 @@ impl Candidate {
                     origin.segment_size.bytes()
                 )
             }
-            Ok(origin) => bail!(
-                refused!(
+            Ok(origin) => {
+                let error = refused!(
                     "{shown} holds the WAL from {}, which does not belong under that name",
                     origin.start
                 )
                 .with_hint(
-                    "PostgreSQL renames old segments for later use. Push only those that it has finished."
-                )
-            ),
+                    "PostgreSQL renames old segments for later use. Push only those that it has finished.",
+                );
+                let awaits_reuse = Some(origin.start) < start && candidate.server_has_finished().is_some();
+                return Err(if awaits_reuse { Premature(error).into() } else { error.into() });
+            }
+            Err(_) if header.iter().all(|&byte| byte == 0) && candidate.server_has_finished().is_some() => {
+                bail!(Premature(refused!("{shown} is empty: the server has only made room for that segment")))
+            }
             Err(
                 problem @ (Problem::UnknownMagic(0xD000..=0xD1FF)
                 | Problem::UnknownPageSize(4096 | 16384 | 32768 | 65536)),

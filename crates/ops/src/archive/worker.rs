@@ -52,6 +52,7 @@ impl Worker {
             None => Session::new(&open_for(&self.options, path)?),
         };
         let pushed = session.archive(path)?;
+        session.archiver.fill_gap_before(&Candidate::inspect(path)?)?;
         self.session = Some(session);
         Ok(pushed)
     }
