@@ -27,6 +27,14 @@ static QUIET: AtomicBool = AtomicBool::new(false);
 /// The result of a quiet command, which is printed only if the command fails.
 static WITHHELD: Mutex<String> = Mutex::new(String::new());
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+/// A person sees a line as it comes, and systemd's journal notes the time by itself.
+static NEEDS_TIME: LazyLock<bool> = LazyLock::new(|| !io::stderr().is_terminal() && !is_journal());
+
+/// The variable is inherited, also by a process whose stderr has been sent elsewhere.
+fn is_journal() -> bool {
+    let stream = rustix::fs::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
 
 pub fn start_logging() {
     let ours =
@@ -64,7 +72,8 @@ impl<S: Subscriber> Layer<S> for Log {
             }
         }
         // One write, so that lines stay whole in a log that the server writes to as well.
-        let line = format!("{prefix}{}\n", harmless(&line));
+        let time = NEEDS_TIME.then(|| jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M:%SZ ").to_string());
+        let line = format!("{}{prefix}{}\n", time.unwrap_or_default(), harmless(&line));
         BAR.suspend(|| drop(io::stderr().write_all(line.as_bytes())));
     }
 }

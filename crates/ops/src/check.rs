@@ -21,8 +21,49 @@ pub struct Report {
     pub system_id: SystemId,
     /// The segment that made the round trip.
     pub segment: String,
+    /// False if the server runs none, so that only `receive` stores its WAL.
+    pub archiver: bool,
     pub seconds: f64,
     pub backups: usize,
+}
+
+/// How the server's WAL may reach the repository.
+struct Ways {
+    has_archiver: bool,
+    /// A receiver may bring what the archiver, if there is one, stores elsewhere.
+    may_stream: bool,
+}
+
+impl Ways {
+    /// Fails if there is none.
+    fn of(session: &mut Connection) -> Result<Ways> {
+        let holds = |session: &mut Connection, sql| {
+            anyhow::Ok(session.query_value(sql, &[])?.as_deref() == Some("t"))
+        };
+        let is_on = setting(session, "archive_mode")? != "off";
+        ensure!(
+            is_on || !holds(session, "select pending_restart from pg_settings where name = 'archive_mode'")?,
+            refused!("archive_mode is off").with_hint("restart the server, which turns it on.")
+        );
+        let archiver = setting(session, "archive_library")? + &setting(session, "archive_command")?;
+        let has_archiver = is_on && !archiver.is_empty();
+        // A receiver can have any name, and can follow a standby.
+        let is_streamed = holds(session, "select exists (select from pg_stat_replication)")?;
+        let lack =
+            if is_on { "neither archive_command nor archive_library is set" } else { "archive_mode is off" };
+        ensure!(
+            has_archiver || is_streamed,
+            refused!("{lack}, and no receiver streams this server's WAL")
+                .with_hint("run `pgreel setup`, or start `pgreel receive`.")
+        );
+        let has_receiver = holds(
+            session,
+            "select exists (select from pg_stat_replication where application_name = 'pgreel_receive')",
+        )?;
+        // Beside pgreel's own archiver, any other stream is taken for a standby's, so that a wrong address is named at once.
+        let archives_with_pgreel = has_archiver && archiver.contains("pgreel");
+        Ok(Ways { has_archiver, may_stream: has_receiver || (is_streamed && !archives_with_pgreel) })
+    }
 }
 
 /// The server must be the `wanted` cluster.
@@ -39,18 +80,9 @@ pub fn check(
         refused!("this server is a standby, which writes no WAL to test with")
             .with_hint("check its primary.")
     );
-    if setting(session, "archive_mode")? == "off" {
-        let pending = session
-            .query_value("select pending_restart from pg_settings where name = 'archive_mode'", &[])?;
-        let hint = if pending.as_deref() == Some("t") {
-            "restart the server, which turns it on"
-        } else {
-            "run `pgreel setup`"
-        };
-        bail!(refused!("archive_mode is off").with_hint(format!("{hint}.")));
-    }
-    repository.admit(identity)?;
     warn_if_inert(session)?;
+    let Ways { has_archiver, may_stream } = Ways::of(session)?;
+    repository.admit(identity)?;
     let failures = |session: &mut Connection| {
         let count = session.query_value("select failed_count from pg_stat_archiver", &[])?;
         anyhow::Ok(count.unwrap_or_default().parse::<u64>()?)
@@ -71,16 +103,31 @@ pub fn check(
     let (cluster, segment) = loop {
         // A receiver may bring the segment too, so the archiver's own word comes first.
         let sql = "select last_archived_wal >= $1 and length(last_archived_wal) = 24 or left(last_archived_wal, 24) > $1 from pg_stat_archiver";
-        if session.query_value(sql, &[&name.to_string()])?.as_deref() == Some("t") {
+        let is_left_to_receiver =
+            !has_archiver || session.query_value(sql, &[&name.to_string()])?.as_deref() == Some("t");
+        if is_left_to_receiver {
             if let Some(cluster) = repository.cluster(identity.system_id)?
                 && let segment = cluster.segment(name)?
                 && cluster.summary(segment)?.is_some()
             {
                 break (cluster, segment);
             }
-            bail!(
+            let waits = may_stream && began.elapsed() <= timeout;
+            ensure!(
+                waits || !has_archiver,
                 refused!("the server archived {name}, but not to {}", repository.location())
                     .with_hint("`pgreel setup --replace` points it there.")
+            );
+            ensure!(
+                waits,
+                refused!(
+                    "the server runs no archiver, and no receiver stored {name} within {} s",
+                    timeout.as_secs()
+                )
+                .with_hint(format!(
+                    "run `pgreel setup`, or see whether `pgreel receive` runs with {}.",
+                    repository.location()
+                ))
             );
         }
         // PostgreSQL tries three times before it rests for a minute.
@@ -97,7 +144,7 @@ pub fn check(
                 repository.location()
             )));
         }
-        if began.elapsed() > timeout {
+        if !is_left_to_receiver && began.elapsed() > timeout {
             let waiting = session
                 .query_value("select count(*) from pg_ls_archive_statusdir() where name like '%.ready'", &[]);
             let waiting =
@@ -132,6 +179,7 @@ pub fn check(
     Ok(Report {
         system_id: identity.system_id,
         segment: name.to_string(),
+        archiver: has_archiver,
         seconds,
         backups: cluster.backup_ids()?.len(),
     })

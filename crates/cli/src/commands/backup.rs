@@ -18,36 +18,41 @@ pub struct Args {
     /// Read the running server's files straight from its data directory, in parallel
     #[arg(long, value_name = "DIR")]
     pgdata: Option<PathBuf>,
+    /// Read over a replication connection, though the settings have pgdata
+    #[arg(long, conflicts_with_all = ["pgdata", "adopt"])]
+    stream: bool,
     /// Take in a plain pg_basebackup whose WAL has been pushed
     #[arg(long, value_name = "DIR", conflicts_with = "pgdata")]
     adopt: Option<PathBuf>,
     /// Do nothing if the server is a standby, so that every node can run the same timer
-    #[arg(long, conflicts_with = "adopt")]
-    if_primary: bool,
+    #[arg(long, conflicts_with = "adopt", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = input::switch, value_name = "BOOL")]
+    if_primary: Option<bool>,
     /// Leave out this file or folder of the data directory; may hold * and ?, and be repeated
     #[arg(long, value_name = "PATH")]
     exclude: Vec<String>,
     /// Read at most this much per second
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     max_rate: Option<u64>,
-    /// Give up when WAL is due and nothing is archived for this long
-    #[arg(long, default_value = "2m", value_parser = input::duration, value_name = "DURATION")]
-    wal_timeout: Duration,
+    /// Give up when WAL is due and nothing is archived for this long [default: 2m]
+    #[arg(long, value_parser = input::duration, value_name = "DURATION")]
+    wal_timeout: Option<Duration>,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
     crate::signals::exit_on_signal()?;
-    let source = match (args.adopt, args.pgdata) {
+    let defaults = settings.defaults();
+    let pgdata = settings.path_or(args.pgdata, &defaults.pgdata).filter(|_| !args.stream);
+    let source = match (args.adopt, pgdata) {
         (Some(directory), _) => Source::Adopt(directory),
         (None, Some(directory)) => Source::Direct(settings.server()?, directory),
         (None, None) => Source::Stream(settings.server()?),
     };
     let options = Options {
         full: args.full,
-        if_primary: args.if_primary,
+        if_primary: args.if_primary.or(defaults.if_primary).unwrap_or(false),
         contents: Contents::excluding(args.exclude.iter().chain(settings.exclude()))?,
-        max_rate: args.max_rate,
-        wal_timeout: args.wal_timeout,
+        max_rate: args.max_rate.or(defaults.max_rate),
+        wal_timeout: args.wal_timeout.or(defaults.wal_timeout).unwrap_or(Duration::from_mins(2)),
         cluster: settings.cluster_id()?,
     };
     let (repository, progress) = (settings.repository()?, Progress::new());

@@ -7,9 +7,9 @@ use crate::{input, output};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How long to wait for the segment to arrive
-    #[arg(long, default_value = "60s", value_parser = input::duration, value_name = "DURATION")]
-    timeout: Duration,
+    /// How long to wait for the segment to arrive [default: 60s]
+    #[arg(long, value_parser = input::duration, value_name = "DURATION")]
+    timeout: Option<Duration>,
 }
 
 pub fn run(settings: &Settings, args: &Args) -> Result<()> {
@@ -17,7 +17,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
         &settings.repository()?,
         &settings.server()?,
         settings.cluster_id()?,
-        args.timeout,
+        args.timeout.or(settings.defaults().check_timeout).unwrap_or(Duration::from_mins(1)),
     )?;
     output::report(settings.json(), &report, |report| {
         let next = if report.backups == 0 {
@@ -25,9 +25,7 @@ pub fn run(settings: &Settings, args: &Args) -> Result<()> {
         } else {
             ""
         };
-        format!(
-            "Archiving works: {} was stored and read back in {:.2} s.{next}",
-            report.segment, report.seconds
-        )
+        let way = if report.archiver { "Archiving" } else { "Streaming" };
+        format!("{way} works: {} was stored and read back in {:.2} s.{next}", report.segment, report.seconds)
     })
 }

@@ -7,32 +7,33 @@ use pgreel_ops::drill::{Request, drill};
 use pgreel_wal::Timeline;
 
 use super::Memory;
+use crate::input;
 use crate::output::{self, Progress};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Also replay with PostgreSQL alone and compare the results, which confirms a synthetic backup
-    #[arg(long)]
-    compare: bool,
-    /// Compare at so many checkpoints, and at the end. Each costs two restores
-    #[arg(long, value_name = "N", default_value = "3", requires = "compare")]
-    checkpoints: NonZeroU16,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = input::switch, value_name = "BOOL")]
+    compare: Option<bool>,
+    /// Compare at so many checkpoints, and at the end. Each costs two restores [default: 3]
+    #[arg(long, value_name = "N", requires = "compare")]
+    checkpoints: Option<NonZeroU16>,
     /// Follow this timeline [default: the latest]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     timeline: Option<u32>,
     /// Start from this backup, or from the `latest` [default: the newest]
     #[arg(long, value_name = "ID")]
-    backup: Option<crate::input::BackupName>,
+    backup: Option<input::BackupName>,
     /// A check of your own, run in the database that -d names. An error, false or null fails the drill
     #[arg(long)]
     sql: Option<String>,
     /// The same, from a file
     #[arg(long, value_name = "FILE", conflicts_with = "sql")]
     sql_file: Option<PathBuf>,
-    /// Where to make the scratch directory. It needs room for the cluster, and for two with --compare
-    #[arg(long, value_name = "DIR", default_value = "/var/tmp", env = "TMPDIR")]
-    scratch: PathBuf,
+    /// Where to make the scratch directory. It needs room for the cluster, and for two with --compare [default: TMPDIR, or /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
     /// The directory of PostgreSQL's programs [default: PATH, then the usual places]
     #[arg(long, value_name = "DIR", env = "PGREEL_BINDIR")]
     bindir: Option<PathBuf>,
@@ -44,17 +45,22 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let read = |path: PathBuf| {
         pgreel_base::read_text(&path).with_context(|| format!("cannot read {}", path.display()))
     };
-    let sql = args.sql_file.map(read).transpose()?.or(args.sql);
+    let defaults = settings.defaults();
+    let sql = match args.sql {
+        None => settings.path_or(args.sql_file, &defaults.sql_file).map(read).transpose()?,
+        given => given,
+    };
+    let checkpoints = args.checkpoints.or(defaults.checkpoints).map_or(3, NonZeroU16::get);
     let (cluster, server) = (settings.cluster()?, settings.server()?);
     let request = Request {
-        compare: args.compare.then_some(args.checkpoints.get().into()),
+        compare: args.compare.or(defaults.compare).unwrap_or(false).then_some(checkpoints.into()),
         timeline: args.timeline.map(Timeline),
         backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,
-        scratch: args.scratch,
-        bindir: args.bindir,
+        scratch: settings.scratch(args.scratch),
+        bindir: settings.bindir(args.bindir),
         sql,
         database: server.dbname().unwrap_or("postgres").to_owned(),
-        memory: args.memory.memory,
+        memory: args.memory.bytes(settings),
         program: settings.program(cluster.repository())?,
     };
     let cancelled = crate::signals::cancel_on_signal()?;

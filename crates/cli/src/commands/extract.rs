@@ -42,7 +42,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
                 (_, names) if names.is_empty() => Form::Original,
                 (_, names) => Form::Copies(names),
             },
-            host: args.host.request()?,
+            host: args.host.request(settings)?,
         };
         extract(&ClusterHistory::take(&cluster)?, &request, &Progress::new(), out)
     })

@@ -17,8 +17,12 @@ pub struct Args {
 pub(super) fn run(settings: &Settings, args: &Args) -> Result<()> {
     crate::signals::exit_on_signal()?;
     let timeline = args.timeline.map(Timeline);
-    let report =
-        pgreel_ops::merge::merge(&settings.cluster()?, timeline, args.memory.memory, &Progress::new())?;
+    let report = pgreel_ops::merge::merge(
+        &settings.cluster()?,
+        timeline,
+        args.memory.bytes(settings),
+        &Progress::new(),
+    )?;
     output::report(settings.json(), &report, |report| match &report.backup {
         Some(backup) => format!(
             "Rolled backup {} forward through {} of WAL.\n{}\nNext: `pgreel drill --compare` confirms it.",

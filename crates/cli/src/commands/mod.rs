@@ -142,9 +142,15 @@ enum Wal {
 
 #[derive(clap::Args)]
 struct Memory {
-    /// The most memory for native replay
-    #[arg(long, default_value = "1GB", value_name = "SIZE", value_parser = crate::input::size, env = "PGREEL_MEMORY")]
-    memory: u64,
+    /// The most memory for native replay [default: 1GB]
+    #[arg(long, value_name = "SIZE", value_parser = crate::input::size, env = "PGREEL_MEMORY")]
+    memory: Option<u64>,
+}
+
+impl Memory {
+    fn bytes(&self, settings: &Settings) -> u64 {
+        self.memory.or(settings.defaults().memory).unwrap_or(1 << 30)
+    }
 }
 
 impl Cli {
@@ -158,13 +164,13 @@ impl Cli {
 
     /// What these commands print is what they are for.
     pub fn is_quiet(&self) -> bool {
-        let shows = matches!(
-            self.command,
-            Command::Status(_)
-                | Command::Open(_)
-                | Command::Diff(_)
-                | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_))
-        );
+        let shows = match &self.command {
+            Command::Status(args) => !args.check,
+            Command::Open(_)
+            | Command::Diff(_)
+            | Command::Wal(Wal::Events(_) | Wal::Stats(_) | Wal::Dump(_)) => true,
+            _ => false,
+        };
         self.flags.quiet && !shows
     }
 
@@ -199,7 +205,7 @@ impl Cli {
             Command::Extract(args) => extract::run(settings, args)?,
             Command::Diff(args) => diff::run(settings, args)?,
             Command::Undo(args) => undo::run(settings, args)?,
-            Command::Status(args) => status::run(settings, &args)?,
+            Command::Status(args) => return status::run(settings, &args),
             Command::Merge(args) => merge::run(settings, &args)?,
             Command::Drill(args) => drill::run(settings, args)?,
             Command::Receive(args) => receive::run(settings, args)?,

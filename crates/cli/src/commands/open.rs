@@ -27,9 +27,9 @@ pub struct Args {
     /// Run no command: print how to connect, and stay open for other clients
     #[arg(long, conflicts_with = "command")]
     serve: bool,
-    /// With --serve, end when no client has been connected for this long
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = input::duration, requires = "serve")]
-    idle: Duration,
+    /// With --serve, end when no client has been connected for this long [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = input::duration, requires = "serve")]
+    idle: Option<Duration>,
     #[command(flatten)]
     target: TargetFlags,
     #[command(flatten)]
@@ -49,7 +49,7 @@ struct Serving<'a> {
 
 pub fn run(settings: &Settings, args: Args) -> Result<ExitCode> {
     signals::exit_on_signal()?;
-    let (cluster, request) = (settings.cluster()?, args.host.request()?);
+    let (cluster, request) = (settings.cluster()?, args.host.request(settings)?);
     let history = ClusterHistory::take(&cluster)?;
     let plan = Plan::make(&history, &args.target.goal(&cluster)?)?;
     plan.warn(&history)?;
@@ -75,10 +75,11 @@ pub fn run(settings: &Settings, args: Args) -> Result<ExitCode> {
                 .collect()
         },
     )?;
-    past.wait_until_idle(args.idle)?;
+    let idle = args.idle.or(settings.defaults().idle).unwrap_or(Duration::from_hours(1));
+    past.wait_until_idle(idle)?;
     tracing::info!(
         "closing, since no client has been connected for {:#}",
-        jiff::SignedDuration::try_from(args.idle)?
+        jiff::SignedDuration::try_from(idle)?
     );
     Ok(ExitCode::SUCCESS)
 }

@@ -6,6 +6,7 @@ use pgreel_ops::receive::{Options, Report, receive};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+use crate::input;
 use crate::output::{self, bytes};
 use crate::settings::Settings;
 
@@ -14,12 +15,12 @@ const APPLICATION_NAME: &str = "pgreel_receive";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The replication slot, which is created if the server lacks it
-    #[arg(long, default_value = "pgreel", value_name = "NAME")]
-    slot: String,
+    /// The replication slot, which is created if the server lacks it [default: pgreel]
+    #[arg(long, value_name = "NAME")]
+    slot: Option<String>,
     /// Confirm WAL as soon as it is durable, to be named as pgreel_receive in synchronous_standby_names
-    #[arg(long)]
-    synchronous: bool,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = input::switch, value_name = "BOOL")]
+    synchronous: Option<bool>,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
@@ -31,7 +32,12 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     }
     let mut server = settings.server()?;
     server.set_fallback_application_name(APPLICATION_NAME)?;
-    let options = Options { slot: args.slot, synchronous: args.synchronous, cluster: settings.cluster_id()? };
+    let defaults = settings.defaults();
+    let options = Options {
+        slot: args.slot.or(defaults.slot.clone()).unwrap_or("pgreel".into()),
+        synchronous: args.synchronous.or(defaults.synchronous).unwrap_or(false),
+        cluster: settings.cluster_id()?,
+    };
     let report = receive(&settings.repository()?, &server, &options, &stop)?;
     output::report(settings.json(), &report, describe)
 }

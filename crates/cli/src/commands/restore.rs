@@ -8,7 +8,7 @@ use pgreel_wal::{Lsn, Timeline, Xid};
 
 use crate::input;
 use crate::output::{self, Progress, bytes};
-use crate::settings::Settings;
+use crate::settings::{Replay, Settings};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target")))]
@@ -46,9 +46,9 @@ pub struct Args {
     /// What the server does at the target [default: promote, or pause for a standby]
     #[arg(long, requires = "target")]
     action: Option<Action>,
-    /// Who replays the WAL
-    #[arg(long, default_value = "native")]
-    replay: Replay,
+    /// Who replays the WAL [default: native]
+    #[arg(long)]
+    replay: Option<Replay>,
     #[command(flatten)]
     memory: super::Memory,
     /// Restore over an old copy of the cluster, rewriting only what differs. Its settings and logs stay
@@ -61,7 +61,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     waldir: Option<PathBuf>,
     /// Give the copy a setting, as in port=5433; may be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = setting)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = input::setting)]
     set: Vec<(String, String)>,
     /// Restore only this database, with template0 and template1; may be repeated
     #[arg(long, value_name = "NAME")]
@@ -70,7 +70,7 @@ pub struct Args {
     #[arg(long)]
     start: bool,
     /// Where PostgreSQL's programs are, for --start and --database [default: on the PATH, or in the usual places]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", env = "PGREEL_BINDIR")]
     bindir: Option<PathBuf>,
     /// The copy replaces the original: leave archiving, subscriptions and scheduled jobs on
     #[arg(long)]
@@ -86,38 +86,11 @@ pub struct Args {
     activate: bool,
 }
 
-/// `NAME=VALUE`, as for `postgres -c`. A value in single quotes is taken as in a settings file.
-pub(super) fn setting(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, as in port=5433")?;
-    let (name, value) = (name.trim().replace('-', "_").to_ascii_lowercase(), value.trim());
-    let is_word = |word: &str| {
-        word.starts_with(|first: char| !first.is_ascii_digit())
-            && word.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
-    };
-    if !name.splitn(2, '.').all(is_word) {
-        return Err("that is not the name of a setting");
-    }
-    if value.contains(['\n', '\r']) {
-        return Err("a value cannot have a line break");
-    }
-    let quoted = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
-    let quoted = quoted.filter(|inner| !inner.replace("''", "").contains('\''));
-    Ok((name, quoted.map_or_else(|| value.into(), |inner| inner.replace("''", "'"))))
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 enum Action {
     Promote,
     Pause,
     Shutdown,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Replay {
-    /// pgreel, on every core
-    Native,
-    /// PostgreSQL alone
-    Postgres,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
@@ -134,6 +107,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
         args.name.map(Target::Name),
         args.immediate.then_some(Target::Immediate),
     ];
+    let replay = args.replay.or(settings.defaults().replay).unwrap_or(Replay::Native);
     let has_target = targets.iter().any(Option::is_some);
     let primary = (args.standby && settings.names_a_server()).then(|| settings.server()).transpose()?;
     primary.iter().try_for_each(|server| pgreel_ops::clusters::ensure_serves(server, &cluster))?;
@@ -149,7 +123,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
                 _ => AtGap::Refuse,
             },
             // Whoever turns native replay off does not want to start from its work either.
-            trusted_only: matches!(args.replay, Replay::Postgres),
+            trusted_only: matches!(replay, Replay::Postgres),
         },
         placement: restore::Placement {
             directory: args.directory,
@@ -169,13 +143,13 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             },
         },
         resources: restore::Resources {
-            replay: match args.replay {
+            replay: match replay {
                 Replay::Native => restore::Replay::Native,
                 Replay::Postgres => restore::Replay::Postgres,
             },
-            memory: args.memory.memory,
+            memory: args.memory.bytes(settings),
             program: settings.program(cluster.repository())?,
-            bindir: args.bindir,
+            bindir: settings.bindir(args.bindir),
         },
         databases: args.database,
         start: args.start,

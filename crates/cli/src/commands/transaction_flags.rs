@@ -31,7 +31,7 @@ impl TransactionFlags {
             xid: Xid(self.xid as u32),
             timeline: self.timeline.map(Timeline),
             tables: self.table,
-            host: self.host.request()?,
+            host: self.host.request(settings)?,
         };
         Ok((ClusterHistory::take(&cluster)?, request))
     }

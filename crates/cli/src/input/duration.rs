@@ -12,6 +12,17 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     exact.try_into().map_err(|_| "it cannot be negative".into())
 }
 
+/// The greatest age that passes, if there is one.
+#[derive(Clone, Copy)]
+pub struct Limit(pub Option<Duration>);
+
+pub fn limit(text: &str) -> Result<Limit, String> {
+    match text.trim().to_lowercase().as_str() {
+        "off" | "none" | "false" => Ok(Limit(None)),
+        _ => duration(text).map(Some).map(Limit).map_err(|why| format!("{why}. \"off\" sets no limit")),
+    }
+}
+
 /// How long something is kept. Other backup tools take `6m` for months here, and minutes would delete nearly all.
 pub fn retention(text: &str) -> Result<Span, String> {
     refuse_unit(text, "m")?;

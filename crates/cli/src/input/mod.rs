@@ -7,7 +7,7 @@ mod time;
 use std::path::PathBuf;
 
 pub use backup::BackupName;
-pub use duration::{duration, retention};
+pub use duration::{Limit, duration, limit, retention};
 pub use time::time;
 
 /// A number of bytes. As in PostgreSQL, `kB`, `MB` and `GB` are powers of 1024.
@@ -26,6 +26,34 @@ pub fn size(text: &str) -> Result<u64, String> {
         .filter(|&bytes| bytes >= 1.0)
         .map(|bytes| bytes as u64)
         .ok_or_else(|| "expected a size, such as 512MB or 2 GiB".into())
+}
+
+/// A yes or a no, as TOML, PostgreSQL or a shell script would write it.
+pub fn switch(text: &str) -> Result<bool, String> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "on" | "yes" | "1" => Ok(true),
+        "false" | "off" | "no" | "0" => Ok(false),
+        _ => Err("expected true or false".into()),
+    }
+}
+
+/// `NAME=VALUE`, as for `postgres -c`. A value in single quotes is taken as in a settings file.
+pub fn setting(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE, as in port=5433")?;
+    let (name, value) = (name.trim().replace('-', "_").to_ascii_lowercase(), value.trim());
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| !first.is_ascii_digit())
+            && word.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+    };
+    if !name.splitn(2, '.').all(is_word) {
+        return Err("that is not the name of a setting");
+    }
+    if value.contains(['\n', '\r']) {
+        return Err("a value cannot have a line break");
+    }
+    let quoted = value.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
+    let quoted = quoted.filter(|inner| !inner.replace("''", "").contains('\''));
+    Ok((name, quoted.map_or_else(|| value.into(), |inner| inner.replace("''", "'"))))
 }
 
 /// `OLD=NEW`, where `\=` stands for an `=` in a path, as for `pg_basebackup`.

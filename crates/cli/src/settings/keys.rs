@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::ValueEnum;
 use pgreel_repo::ClusterRef;
 use pgreel_store::StoreOptions;
 
+use super::defaults::{Defaults, Replay};
 use super::flags::Codec;
 use crate::input;
 
@@ -29,6 +31,7 @@ pub(super) struct Values {
     pub keep_yearly: Option<NonZeroUsize>,
     pub window: Option<jiff::Span>,
     pub exclude: Vec<String>,
+    pub defaults: Defaults,
     pub storage: StoreOptions,
     /// The tables `[repos.NAME]`, which have only an address, retention and `storage`.
     pub repos: BTreeMap<String, Values>,
@@ -44,6 +47,8 @@ pub(super) enum Topic {
     Cluster,
     Server,
     Retention,
+    /// What a server takes `receive` for.
+    Receiver,
     /// Where a named repository is, or how it is reached.
     NamedRepository,
     Other,
@@ -104,6 +109,95 @@ pub(super) const KEYS: &[Key] = &[
             Ok(())
         },
     },
+    Key {
+        name: "memory",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.memory, input::size(text)),
+    },
+    Key { name: "bindir", topic: Topic::Other, set: |to, text| put(&mut to.defaults.bindir, path(text)) },
+    Key { name: "scratch", topic: Topic::Other, set: |to, text| put(&mut to.defaults.scratch, path(text)) },
+    Key {
+        name: "cache",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.cache, input::size(text)),
+    },
+    Key {
+        name: "idle",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.idle, input::duration(text)),
+    },
+    Key {
+        name: "open_set",
+        topic: Topic::Other,
+        set: |to, text| {
+            to.defaults.open_set.push(input::setting(text)?);
+            Ok(())
+        },
+    },
+    Key {
+        name: "check_timeout",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.check_timeout, input::duration(text)),
+    },
+    Key { name: "replay", topic: Topic::Other, set: |to, text| put(&mut to.defaults.replay, replay(text)) },
+    Key { name: "pgdata", topic: Topic::Other, set: |to, text| put(&mut to.defaults.pgdata, path(text)) },
+    Key {
+        name: "if_primary",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.if_primary, input::switch(text)),
+    },
+    Key {
+        name: "max_rate",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_rate, input::size(text)),
+    },
+    Key {
+        name: "wal_timeout",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.wal_timeout, input::duration(text)),
+    },
+    Key { name: "slot", topic: Topic::Receiver, set: |to, text| put(&mut to.defaults.slot, Ok(text.into())) },
+    Key {
+        name: "synchronous",
+        topic: Topic::Receiver,
+        set: |to, text| put(&mut to.defaults.synchronous, input::switch(text)),
+    },
+    Key {
+        name: "compare",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.compare, input::switch(text)),
+    },
+    Key {
+        name: "checkpoints",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.checkpoints, count(text)),
+    },
+    Key { name: "sql_file", topic: Topic::Other, set: |to, text| put(&mut to.defaults.sql_file, path(text)) },
+    Key {
+        name: "max_wal_age",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_wal_age, input::limit(text)),
+    },
+    Key {
+        name: "max_backup_age",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_backup_age, input::limit(text)),
+    },
+    Key {
+        name: "max_copy_lag",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_copy_lag, input::limit(text)),
+    },
+    Key {
+        name: "max_drill_age",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_drill_age, input::limit(text)),
+    },
+    Key {
+        name: "max_verify_age",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.defaults.max_verify_age, input::limit(text)),
+    },
 ];
 
 pub(super) fn find(name: &str) -> Option<&'static Key> {
@@ -117,12 +211,16 @@ fn put<T>(slot: &mut Option<T>, value: Result<T, String>) -> Result<(), String> 
     }
 }
 
-fn count(text: &str) -> Result<NonZeroUsize, String> {
+fn count<N: FromStr>(text: &str) -> Result<N, String> {
     text.trim().parse().map_err(|_| "expected a whole number from 1".into())
 }
 
 fn codec(text: &str) -> Result<Codec, String> {
     Codec::from_str(text.trim(), true).map_err(|_| "expected `pgreel` or `zstd`".into())
+}
+
+fn replay(text: &str) -> Result<Replay, String> {
+    Replay::from_str(text.trim(), true).map_err(|_| "expected `native` or `postgres`".into())
 }
 
 fn path(text: &str) -> Result<PathBuf, String> {
@@ -149,4 +247,14 @@ pub(super) fn meant<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> 
 
 fn letters(name: &str) -> String {
     name.to_lowercase().replace(['_', '-'], "")
+}
+
+#[test]
+fn the_manual_has_every_key() {
+    let page = include_str!("../../../../docs/settings.md");
+    let listed: Vec<&str> =
+        page.lines().filter_map(|line| line.strip_prefix("| ")?.split('|').next()).collect();
+    for Key { name, .. } in KEYS {
+        assert!(listed.iter().any(|cell| cell.contains(&format!("`{name}`"))), "{name}");
+    }
 }

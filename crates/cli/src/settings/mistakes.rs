@@ -68,7 +68,8 @@ impl Settings {
             (Purpose::Receive, Topic::Cluster) => {
                 flags.cluster.is_none() && !is_beside(file.cluster.is_some())
             }
-            (_, Topic::Server | Topic::Cluster | Topic::Retention | Topic::Other) => false,
+            (Purpose::Receive, Topic::Receiver) => true,
+            (_, Topic::Server | Topic::Cluster | Topic::Receiver | Topic::Retention | Topic::Other) => false,
         }
     }
 }

@@ -4,6 +4,7 @@
 //! modules each answer one question from them.
 
 mod cluster;
+mod defaults;
 mod file;
 mod flags;
 mod keys;
@@ -20,6 +21,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use pgreel_repo::{Compression, Options, Repository};
 
+pub use defaults::Replay;
 use flags::Codec;
 pub use flags::Flags;
 use keys::Values;

@@ -25,6 +25,7 @@ mod leases;
 mod lz4_images;
 mod majors;
 mod merging;
+mod monitoring;
 mod native;
 mod opening;
 mod policies;

@@ -296,3 +296,26 @@ fn a_restored_standby_catches_up_natively_and_becomes_synchronous() {
     replica.promote();
     replica.assert_same_data(&digest);
 }
+
+#[test]
+fn check_passes_where_only_a_receiver_stores_the_wal() {
+    let (repo, elsewhere) = (Repo::new(), Repo::new());
+    let mut server = Cluster::builder(&newest()).segment_size_mb(1).start();
+    let pgreel = repo.pgreel.server(&server);
+    pgreel.run(["check"]).code(1).stderr_has("archive_mode is off, and no receiver");
+
+    let mut receiver = Receiver::attach(&repo.pgreel, &server);
+    pgreel.run(["check"]).success().stdout_has("Streaming works");
+    let astray = elsewhere.pgreel.server(&server);
+    astray.run(["check", "--timeout", "1s"]).code(1).stderr_has("no receiver stored");
+
+    // Beside another tool's archiver, as while moving over.
+    server.set("archive_mode", "on");
+    server.set("archive_command", "true");
+    server.reload();
+    pgreel.run(["check"]).code(1).stderr_has("restart the server");
+    server.restart();
+    receiver.catch_up_with(&server);
+    pgreel.run(["check"]).success();
+    astray.run(["check", "--timeout", "1s"]).code(1).stderr_has("but not to");
+}

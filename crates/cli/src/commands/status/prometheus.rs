@@ -85,6 +85,8 @@ pub fn render(status: &Status) -> String {
     let head = |name, help| format!("# HELP pgreel_{name} {help}\n# TYPE pgreel_{name} gauge\n");
     let mut text = head("clusters", "Clusters that are reported.");
     text += &format!("pgreel_clusters {}\n", status.clusters.len() + status.unreadable_clusters.len());
+    text += &head("status_timestamp_seconds", "When these metrics were taken.");
+    text += &format!("pgreel_status_timestamp_seconds {}\n", status.time.as_second());
     for &(metric, help, value) in GAUGES {
         let readable = status.clusters.iter().map(|it| sample(metric, it.system_id, &it.name, value(it)));
         let unreadable = status.unreadable_clusters.iter();

@@ -45,7 +45,7 @@ pub fn render(status: &Status) -> String {
     lines.join("\n")
 }
 
-fn title(id: SystemId, name: &Option<ClusterName>) -> String {
+pub fn title(id: SystemId, name: &Option<ClusterName>) -> String {
     name.as_ref().map_or(format!("Cluster {id}"), |name| format!("Cluster {id}, {name}"))
 }
 
@@ -177,7 +177,7 @@ fn details(line: &TimelineStatus) -> Vec<String> {
     lines
 }
 
-fn problems(cluster: &ClusterStatus) -> Vec<String> {
+pub fn problems(cluster: &ClusterStatus) -> Vec<String> {
     let broken = cluster.backups.iter().filter_map(|backup| {
         Some(format!("backup {} cannot be restored: {}", backup.info.id, backup.problem.as_ref()?))
     });
