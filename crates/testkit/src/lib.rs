@@ -42,6 +42,7 @@ mod files;
 mod majors;
 mod miniature;
 mod opened;
+pub mod patroni;
 mod pgreel;
 pub mod process;
 mod receiver;

@@ -49,7 +49,9 @@ pub fn set_up() -> Result<Coverage> {
     let suites = coverage.present.iter().map(|postgres| tools::regression_suite(postgres.major()));
     let programs = [("curl", "curl"), ("faketime", "faketime")];
     let programs = programs.map(|(program, package)| tools::system_program(program, package));
-    let others = suites.chain([tools::minio(), tools::azurite(), tools::sshd()]).chain(programs);
+    let others = suites
+        .chain([tools::minio(), tools::azurite(), tools::sshd(), tools::etcd(), tools::patroni()])
+        .chain(programs);
     for missing in others.filter_map(Result::err).chain(oldest) {
         ensure!(!in_ci(), missing);
         eprintln!("warning: {missing}\n  The tests that need it will fail.");

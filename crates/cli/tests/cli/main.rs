@@ -28,6 +28,7 @@ mod merging;
 mod monitoring;
 mod native;
 mod opening;
+mod patroni;
 mod policies;
 mod pushing;
 mod receive;

@@ -65,6 +65,26 @@ pub fn azurite() -> Result<PathBuf, Missing> {
     )
 }
 
+/// The `etcd` server, which has `etcdctl` beside it. Debian's package would start one for the whole host.
+pub fn etcd() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("etcd", "install micromamba, or put `etcd` and `etcdctl` on PATH");
+    slot.obtain(|| slot.program("bin/etcd"), &[&|dir| conda(dir, "etcd")])
+}
+
+/// Patroni in a virtual environment of its own, with `patronictl` beside it.
+pub fn patroni() -> Result<PathBuf, Missing> {
+    let slot = Slot::new("patroni", "install Python 3 with its module venv");
+    let install = |dir: &Path| {
+        let python = on_path("python3").ok_or("there is no python3 on PATH that every user can run")?;
+        run(Command::new(python).args(["-m", "venv"]).arg(dir))?;
+        run(Command::new(dir.join("bin/pip")).args(["install", "patroni[etcd3,psycopg2-binary]==4.1.*"]))
+    };
+    slot.obtain(
+        || slot.path("bin/patroni"),
+        &[&install, &|dir| apt(&["python3-venv"]).and_then(|()| install(dir))],
+    )
+}
+
 /// The newest pgBackRest on PATH, a peer in benchmarks.
 pub fn pgbackrest() -> Result<PathBuf, Missing> {
     let slot = Slot::new("pgbackrest", "install your system's package `pgbackrest`");
