@@ -1,5 +1,6 @@
-//! A server under load through crashes, failovers, backups, merges and expiry at random. In the end, moments from
-//! along the way must each restore to the rows that the primary had then.
+//! A server under load through crashes, failovers, backups, merges, copying and expiry at random. Moments from
+//! along the way must have the rows that the primary had then: opened and sealed meanwhile, and restored in the end
+//! from the repository and from its copy.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,7 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use pgreel_testkit::process::{self, Background, Signal};
-use pgreel_testkit::{Cluster, Pgreel, Postgres, file_names, is_segment_name, scratch};
+use pgreel_testkit::{Cluster, Opened, Pgreel, Postgres, scratch};
+use serde_json::Value;
 
 use crate::end_to_end::Subject;
 
@@ -30,6 +32,7 @@ pub struct Args {
 /// Far fewer than a run makes, so that `expire` has work, and enough to leave many moments to choose from.
 const KEPT_BACKUPS: &str = "12";
 
+#[derive(Clone)]
 struct Moment {
     target: [String; 2],
     digest: String,
@@ -38,22 +41,29 @@ struct Moment {
 
 struct Soak {
     pgreel: Pgreel,
+    /// The address of the second repository.
+    copy: String,
     primary: Cluster,
     load: Option<Background>,
     moments: Vec<Moment>,
+    /// How many moments there have been.
+    noted: usize,
     rng: Rng,
 }
 
 type Step = fn(&mut Soak);
 
 /// Each event with how often it is drawn.
-const EVENTS: [(&str, usize, Step); 9] = [
+const EVENTS: [(&str, usize, Step); 12] = [
     ("moments", 12, Soak::note_moment),
     ("schema changes", 4, Soak::change_schema),
     ("checkpoints", 3, |soak| drop(soak.primary.sql("checkpoint"))),
     ("backups", 2, |soak| drop(soak.pgreel.server(&soak.primary).run(["backup"]).success())),
     ("merges", 2, Soak::merge),
     ("expiries", 2, |soak| drop(soak.pgreel.run(["expire", "--keep", KEPT_BACKUPS]).success())),
+    ("syncs", 2, Soak::sync),
+    ("opens", 2, Soak::open),
+    ("sealed restores", 2, Soak::seal),
     ("server crashes", 2, Soak::crash),
     ("worker crashes", 1, Soak::kill_worker),
     ("failovers", 1, Soak::fail_over),
@@ -77,15 +87,23 @@ pub fn run(args: &Args) -> Result<()> {
     primary.pgbench(&["--initialize", "--quiet"]);
     pgreel.server(&primary).run(["backup"]).success();
 
-    let mut soak = Soak { pgreel, primary, load: None, moments: Vec::new(), rng: Rng::with_seed(seed) };
+    let copy = dir.path().join("copy").display().to_string();
+    let mut soak =
+        Soak { pgreel, copy, primary, load: None, moments: Vec::new(), noted: 0, rng: Rng::with_seed(seed) };
     let draws: Vec<_> = EVENTS.iter().flat_map(|event| std::iter::repeat_n(event, event.1)).collect();
     let (end, mut counts) = (Instant::now() + Duration::from_secs_f64(args.minutes * 60.0), BTreeMap::new());
+    let mut round = Vec::new();
     while Instant::now() < end {
+        // Drawn without putting back, so that even a short run meets every event.
+        if round.is_empty() {
+            round.clone_from(&draws);
+            soak.rng.shuffle(&mut round);
+        }
         soak.load.get_or_insert_with(|| {
             soak.primary.pgbench_in_background(&["-n", "-c", "3", "-R", "150", "-T", "86400"])
         });
         std::thread::sleep(Duration::from_millis(soak.rng.u64(200..6000)));
-        let (name, _, step) = draws[soak.rng.usize(..draws.len())];
+        let (name, _, step) = round.pop().expect("a round has events");
         step(&mut soak);
         *counts.entry(name).or_insert(0) += 1;
     }
@@ -95,7 +113,11 @@ pub fn run(args: &Args) -> Result<()> {
         "{}",
         counts.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
     );
-    soak.pgreel.run(["verify"]).success();
+    soak.sync();
+    for pgreel in [&soak.pgreel, &soak.pgreel.repo(&soak.copy)] {
+        pgreel.run(["verify"]).success();
+        pgreel.run(["status", "--check"]).success();
+    }
     soak.restore_moments(args.targets)
 }
 
@@ -112,10 +134,11 @@ impl Soak {
 
     fn note_moment(&mut self) {
         self.pause();
+        self.noted += 1;
         let server = &self.primary;
         let xid =
             server.sql("insert into pgbench_history (mtime) values (now()) returning pg_current_xact_id()");
-        let name = format!("moment {}", self.moments.len());
+        let name = format!("moment {}", self.noted);
         let lsn = server.sql(format!("select pg_create_restore_point('{name}')"));
         let (digest, time) = (server.digest(), server.sql("select clock_timestamp()"));
         // Recovery knows that it has passed a time or a position by what comes after.
@@ -152,6 +175,23 @@ impl Soak {
         );
     }
 
+    fn sync(&mut self) {
+        self.pgreel.run(["sync", &self.copy]).success();
+        self.pgreel.repo(&self.copy).run(["expire", "--keep", KEPT_BACKUPS]).success();
+    }
+
+    fn open(&mut self) {
+        let Moment { target: [flag, value], digest, .. } = self.any_moment();
+        let opened = Opened::start(&self.pgreel, self.primary.postgres(), &[&flag, &value]);
+        assert_eq!(opened.digest(), digest, "open {flag} {value}");
+        opened.close();
+    }
+
+    fn seal(&mut self) {
+        let moment = self.any_moment();
+        self.restore(&self.pgreel, &moment, &[]);
+    }
+
     fn crash(&mut self) {
         self.primary.kill();
         self.load = None;
@@ -166,55 +206,74 @@ impl Soak {
             .for_each(|worker| process::signal(worker, Signal::SIGKILL));
     }
 
+    /// The old primary dies with its archiver behind, and nobody helps the new one to fill the gap.
     fn fail_over(&mut self) {
         let standby = self.primary.standby();
-        self.pause();
+        self.primary.archive_now();
+        for worker in self.primary.processes_named("pgreel") {
+            process::signal(worker, Signal::SIGSTOP);
+        }
+        for _ in 0..self.rng.u8(1..4) {
+            self.note_moment();
+            self.primary.switch_wal();
+        }
         standby.catch_up_with(&self.primary);
         self.primary.kill();
         standby.promote();
-        // What the old primary had not archived yet is only here now.
-        let wal = standby.wal_dir();
-        let names = file_names(&wal.join("archive_status"));
-        let finished =
-            names.iter().filter_map(|name| name.strip_suffix(".done")).filter(|name| is_segment_name(name));
-        let old = self.primary.ready_files().into_iter().map(|name| self.primary.wal_dir().join(name));
-        let paths: Vec<_> =
-            finished.map(|name| wal.join(name)).chain(old).filter(|path| path.exists()).collect();
-        if !paths.is_empty() {
-            self.pgreel.run(["wal".into(), "push".into()].into_iter().chain(paths)).success();
-        }
+        standby.archive_now();
         self.primary = standby;
     }
 
-    fn restore_moments(mut self, count: usize) -> Result<()> {
+    /// Drops the moments that `expire` need not have kept.
+    fn forget_old_moments(&mut self) {
         let status = self.pgreel.json(["status"]);
         let backups = status["clusters"][0]["backups"].as_array().expect("a list of backups");
         // An older backup may be kept for its own sake, without the WAL after it.
-        let newest = &backups[backups.len().saturating_sub(KEPT_BACKUPS.parse()?)..];
+        let newest = &backups[backups.len().saturating_sub(KEPT_BACKUPS.parse().expect("a number"))..];
         let oldest = newest.iter().map(|backup| parse_lsn(backup["end_lsn"].as_str().expect("an LSN"))).min();
-        let all = self.moments.len();
         self.moments.retain(|moment| Some(moment.lsn) > oldest);
-        ensure!(
-            self.moments.len() >= count,
-            "only {} moments are still in the window; soak for longer",
-            self.moments.len()
-        );
-        println!(
-            "{} of {all} moments are in the window of the newest {} backups",
-            self.moments.len(),
-            newest.len()
-        );
+    }
+
+    /// One that is archived and has not expired.
+    fn any_moment(&mut self) -> Moment {
+        self.forget_old_moments();
+        if self.moments.is_empty() {
+            self.note_moment();
+        }
+        self.primary.archive_now();
+        self.moments[self.rng.usize(..self.moments.len())].clone()
+    }
+
+    /// Restores a moment, which must be sealed unless there are `flags`, and compares its rows. Returns the report.
+    fn restore(&self, pgreel: &Pgreel, moment: &Moment, flags: &[&str]) -> Value {
+        let (dir, [flag, value]) = (scratch(), &moment.target);
+        let data = dir.path().join("data");
+        let report = pgreel.json([&["restore", &data.to_string_lossy(), flag, value], flags].concat());
+        assert_eq!(report["sealed_timeline"].is_number(), flags.is_empty(), "{report}");
+        let mut restored = Cluster::builder(self.primary.postgres()).open(data);
+        restored.recover();
+        restored.assert_same_data(&moment.digest);
+        report
+    }
+
+    fn restore_moments(mut self, count: usize) -> Result<()> {
+        self.forget_old_moments();
+        let kept = self.moments.len();
+        ensure!(kept >= count, "only {kept} moments are still in the window; soak for longer");
+        println!("{kept} of {} moments are in the window of the newest {KEPT_BACKUPS} backups", self.noted);
 
         self.rng.shuffle(&mut self.moments);
-        for Moment { target: [flag, value], digest, .. } in &self.moments[..count] {
-            let dir = scratch();
-            let data = dir.path().join("data");
-            let report = self.pgreel.json(["restore", &data.to_string_lossy(), flag, value]);
-            let mut copy = Cluster::builder(self.primary.postgres()).open(data);
-            copy.recover();
-            copy.assert_same_data(digest);
+        let copy = self.pgreel.repo(&self.copy);
+        let ways: [(&str, &Pgreel, &[&str]); 3] = [
+            ("sealed", &self.pgreel, &[]),
+            ("sealed, in the copy", &copy, &[]),
+            ("replayed by PostgreSQL", &self.pgreel, &["--replay", "postgres"]),
+        ];
+        for (moment, (way, pgreel, flags)) in self.moments[..count].iter().zip(ways.iter().cycle()) {
+            let report = self.restore(pgreel, moment, flags);
             println!(
-                "{flag} {value}: same rows, from {} backup {}",
+                "{}: same rows, from {} backup {}, {way}",
+                moment.target.join(" "),
                 report["backup"]["kind"].as_str().unwrap_or_default(),
                 report["backup"]["id"]
             );

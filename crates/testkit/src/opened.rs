@@ -8,6 +8,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use serde_json::Value;
 
+use crate::cluster::{DATABASES, DIGEST};
 use crate::process::{self, Background, Signal};
 use crate::{Pgreel, Postgres, Run, TempDir, scratch};
 
@@ -73,6 +74,13 @@ impl Opened {
         let outcome = self.psql().input(script).outcome();
         assert!(outcome.status.success(), "{outcome}--- pgreel\n{}", self.log());
         outcome.stdout.trim_end_matches('\n').to_owned()
+    }
+
+    /// As [`Cluster::digest`](crate::Cluster::digest).
+    #[track_caller]
+    pub fn digest(&self) -> String {
+        let of = |database| self.psql().env("PGDATABASE", database).input(DIGEST).outcome().success().stdout;
+        self.sql(DATABASES).lines().map(of).collect()
     }
 
     pub fn wait(&mut self) -> ExitStatus {

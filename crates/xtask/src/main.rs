@@ -20,7 +20,7 @@ Usage: cargo xtask TASK [ARGS]
   seals [N] [--seed S]  Seal restores at N positions on each major, and compare [default: 200]
   pasts [N] [--seed S]  Compare `open` with sealed restores at N targets on each major [default: 50]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
-  soak [ARGS]           Crash, fail over, back up, merge and expire under load, then restore
+  soak [ARGS]           Crash, fail over, back up, merge, sync, expire, open and restore under load
   deb                   Build the Debian package
   faults [N] [--seed S] Push, back up, expire and sync under store faults and kill -9 [default: 1000 schedules]
   simulate [N] [--seed S] Check status, planning, expire and verify on seeded histories [default: a million]

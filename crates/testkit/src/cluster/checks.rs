@@ -23,22 +23,21 @@ const ROUTINE: [&str; 5] = [
     "canceling autovacuum task",
 ];
 
+/// A drop that has begun sets that limit.
+pub(crate) const DATABASES: &str =
+    "select datname from pg_database where datallowconn and datconnlimit <> -2 order by 1";
+pub(crate) const DIGEST: &str = include_str!("digest.sql");
+
 impl Cluster {
     fn databases(&self) -> Vec<String> {
-        // A drop that has begun sets that limit.
-        self.sql("select datname from pg_database where datallowconn and datconnlimit <> -2 order by 1")
-            .lines()
-            .map(Into::into)
-            .collect()
+        self.sql(DATABASES).lines().map(Into::into).collect()
     }
 
     /// A line with the row count and an order-free hash for every logged user table of every database.
     /// Servers with equal digests hold the same rows.
     #[track_caller]
     pub fn digest(&self) -> String {
-        let of = |database: &String| {
-            self.psql(database).input(include_str!("digest.sql")).outcome().success().stdout
-        };
+        let of = |database: &String| self.psql(database).input(DIGEST).outcome().success().stdout;
         self.databases().iter().map(of).collect()
     }
 

@@ -12,6 +12,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 pub use builder::Builder;
+pub(crate) use checks::{DATABASES, DIGEST};
 pub use sql::Session;
 
 use crate::process::{self, Signal};
