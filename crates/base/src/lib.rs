@@ -6,6 +6,7 @@ mod aligned;
 mod error;
 mod files;
 pub mod parallel;
+pub mod temporary;
 
 pub use aligned::aligned;
 pub use error::{Error, ErrorKind, Result, unless_lost};

@@ -163,15 +163,7 @@ fn measure(pgreel: &Pgreel, command: &'static str, args: &[&str], expected: &[&s
         .args(args)
         .stdout(Stdio::from(File::create(&output)?))
         .spawn()?;
-    let mut memory = 0;
-    let status = loop {
-        // The kernel keeps the peak, so only what the last moment adds is missed.
-        memory = process::peak_memory(child.id()).unwrap_or(memory);
-        match child.try_wait()? {
-            Some(status) => break status,
-            None => std::thread::sleep(Duration::from_millis(1)),
-        }
-    };
+    let (status, memory) = process::wait_with_peak_memory(&mut child);
     let (time, printed) = (began.elapsed(), fs::read_to_string(output)?);
     ensure!(
         status.success() && expected.iter().all(|text| printed.contains(text)),

@@ -48,6 +48,19 @@ pub fn peak_memory(pid: u32) -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
+/// Waits for a process to end, and returns its status and its [`peak_memory`].
+pub fn wait_with_peak_memory(child: &mut Child) -> (std::process::ExitStatus, u64) {
+    let mut memory = 0;
+    loop {
+        // The kernel keeps the peak, so only what the last moment adds is missed.
+        memory = peak_memory(child.id()).unwrap_or(memory);
+        match child.try_wait().expect("wait for a child") {
+            Some(status) => return (status, memory),
+            None => std::thread::sleep(std::time::Duration::from_millis(1)),
+        }
+    }
+}
+
 /// Ends `child` and its descendants with SIGKILL, as a power cut would, and waits until they are gone.
 pub fn kill_tree(child: &mut Child) {
     if !matches!(child.try_wait(), Ok(None)) {

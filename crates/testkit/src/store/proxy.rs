@@ -97,6 +97,8 @@ struct State {
     rule: Option<Rule>,
     latency: Duration,
     history: Vec<(Request, Option<Fault>)>,
+    /// The target of each request that was answered in full, with the length of the body.
+    replies: Vec<(String, usize)>,
     connections: usize,
     closed: bool,
 }
@@ -204,6 +206,17 @@ impl FaultyProxy {
         self.state.lock().history.clone()
     }
 
+    /// How many bytes were downloaded so far from the objects whose names hold this text.
+    pub fn bytes_read(&self, of: &str) -> u64 {
+        self.state
+            .lock()
+            .replies
+            .iter()
+            .filter(|(target, _)| target.contains(of))
+            .map(|(_, len)| *len as u64)
+            .sum()
+    }
+
     /// How many requests got a fault, so that a test can prove that it met some.
     pub fn faults_injected(&self) -> usize {
         self.state.lock().history.iter().filter(|(_, fault)| fault.is_some()).count()
@@ -274,6 +287,7 @@ fn serve(mut client: TcpStream, upstream: u16, shared: &Shared) -> io::Result<()
             _ if request.method == "HEAD" => reply.body.clear(),
             _ => {}
         }
+        shared.lock().replies.push((request.target, reply.body.len()));
         reply.write(&mut client)?;
     }
 }
