@@ -172,6 +172,11 @@ pub(crate) fn registration_key(id: SystemId) -> String {
 }
 
 impl Cluster {
+    /// The same cluster, by way of a variant of its repository.
+    pub fn through(&self, vary: impl FnOnce(&Repository) -> Repository) -> Cluster {
+        Cluster { repository: vary(&self.repository), registration: self.registration }
+    }
+
     pub fn repository(&self) -> &Repository {
         &self.repository
     }

@@ -9,6 +9,7 @@
 //! decompress at a time, so that threads which wait cost neither a core nor a codec's buffers.
 
 pub mod backup;
+mod budget;
 mod cluster;
 mod compression;
 mod frame;
@@ -27,6 +28,7 @@ mod pool;
 mod profile;
 mod repository;
 mod seal;
+mod stash;
 pub mod wal;
 
 pub use cluster::{Cluster, Identity, SystemId};

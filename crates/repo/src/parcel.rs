@@ -3,6 +3,7 @@
 //! They keep their names and their bytes. Every seal is checked on the way, which proves that the bytes are those that
 //! the writer stored, and the writer decoded them before it did. So nothing is decoded here.
 
+use bytes::Bytes;
 use pgreel_base::{Error, Result, unless_lost};
 
 use crate::Repository;
@@ -14,7 +15,11 @@ pub(crate) struct Parcel(pub Object);
 
 impl Repository {
     pub(crate) fn parcel(&self, key: &str) -> Result<Parcel> {
-        let object = self.0.required(key)?;
+        self.parcel_of(key, self.0.store.get(key, None)?.ok_or_else(|| Error::missing(key))?)
+    }
+
+    pub(crate) fn parcel_of(&self, key: &str, bytes: Bytes) -> Result<Parcel> {
+        let object = Object::parse(&self.0.secrets, key, bytes)?;
         let (seal, mut scratch) = (self.0.secrets.seal(&object.bytes[..PREFIX_LEN], key), Vec::new());
         for frame in 0..object.head.frames.len() {
             let span = object.head.span(frame..frame + 1);

@@ -6,8 +6,11 @@ use anyhow::Result;
 use jiff::Timestamp;
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_repo::Cluster;
-use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Entry, Manifest, Node, Page};
+use pgreel_repo::backup::{
+    BackupId, BackupInfo, BackupKind, Entry, Manifest, Node, PackId, PackWriter, Page,
+};
 use pgreel_repo::notes::DamagedPack;
+use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Timeline, crc32c};
 
 use crate::server::{SYSTEM_ID, segment_size};
@@ -16,8 +19,8 @@ use crate::server::{SYSTEM_ID, segment_size};
 #[derive(Clone)]
 pub struct Backup {
     pub info: BackupInfo,
-    /// The page of its one table.
-    table: Page,
+    /// The one page of each of its tables.
+    tables: Vec<Page>,
 }
 
 pub struct NewBackup<'a> {
@@ -29,6 +32,8 @@ pub struct NewBackup<'a> {
     /// By the clock of whoever takes it.
     pub time: Timestamp,
     pub corrupt_pages: u64,
+    /// The first table never changes. The others do now and then, and every three have a pack of their own.
+    pub tables: usize,
 }
 
 impl NewBackup<'_> {
@@ -40,30 +45,39 @@ impl NewBackup<'_> {
             from_standby: false,
         };
         let mut packs = cluster.pack_writer();
-        let mut add = |content: &[u8]| {
+        let add = |packs: &mut PackWriter, content: &[u8]| {
             anyhow::Ok((
                 content.len(),
                 Page { hash: cluster.hash_page(content), address: packs.add(content, false)? },
             ))
         };
-        let (label, control) = (add(label.format(segment_size()).as_bytes())?, add(&control_file())?);
-        let version = add(b"18\n")?;
-        let table = match self.parent.map(|parent| parent.table) {
-            Some(page) if is_sound(cluster, page)? => page,
-            _ => add(&self.number.to_le_bytes())?.1,
-        };
+        let label = add(&mut packs, label.format(segment_size()).as_bytes())?;
+        let (control, version) = (add(&mut packs, &control_file())?, add(&mut packs, b"18\n")?);
+        let mut tables = Vec::new();
+        for table in 0..self.tables {
+            if table % 3 == 1 {
+                std::mem::replace(&mut packs, cluster.pack_writer()).finish()?;
+            }
+            let has_changed = table > 0 && (self.number + table).is_multiple_of(2 + table % 4);
+            tables.push(match self.parent.map(|parent| parent.tables[table]) {
+                Some(page) if !has_changed && is_sound(cluster, page)? => page,
+                _ => add(&mut packs, &(self.number * self.tables + table).to_le_bytes())?.1,
+            });
+        }
         packs.finish()?;
         let file = |path: &str, (size, page): (usize, Page)| {
             let node = Node::File { size: size as u64, map: cluster.store_map(&[page], None)?.0 };
             anyhow::Ok(Entry { path: path.into(), node })
         };
-        let entries = vec![
+        let mut entries = vec![
             file("PG_VERSION", version)?,
             file(BackupLabel::PATH, label)?,
             Entry { path: "global".into(), node: Node::Directory },
             file(ControlFile::PATH, control)?,
-            file("table", (size_of::<usize>(), table))?,
         ];
+        for (number, page) in tables.iter().enumerate() {
+            entries.push(file(&format!("table{number:02}"), (size_of::<usize>(), *page))?);
+        }
         let id: BackupId = format!("{}-{:04x}", self.time.strftime("%Y%m%dT%H%M%SZ"), self.number)
             .try_into()
             .map_err(anyhow::Error::msg)?;
@@ -81,7 +95,7 @@ impl NewBackup<'_> {
             time: self.time,
             duration_seconds: 0,
             from_standby: false,
-            files: 4,
+            files: 3 + self.tables as u64,
             bytes: 0,
             stored_bytes: 0,
             corrupt_pages: self.corrupt_pages,
@@ -89,7 +103,7 @@ impl NewBackup<'_> {
             server_version: None,
         };
         cluster.publish(&Manifest { info: info.clone(), entries })?;
-        Ok(Backup { info, table })
+        Ok(Backup { info, tables })
     }
 }
 
@@ -111,7 +125,17 @@ fn control_file() -> Vec<u8> {
 }
 
 impl Backup {
-    pub fn pack(&self) -> pgreel_repo::backup::PackId {
-        self.table.address.pack
+    pub fn packs(&self) -> impl Iterator<Item = PackId> {
+        self.tables.iter().map(|page| page.address.pack)
     }
+}
+
+/// Reads every table, and checks it against its hash.
+pub fn read_tables(snapshot: &Snapshot) -> pgreel_base::Result<()> {
+    for entry in snapshot.manifest.entries.iter().filter(|entry| entry.path.starts_with(b"table")) {
+        if let Node::File { size, map } = &entry.node {
+            snapshot.pages.file(map, *size)?;
+        }
+    }
+    Ok(())
 }

@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use pgreel_base::{ErrorKind, unless_lost};
 use pgreel_history::{ClusterHistory, Goal, Plan, Target, TimelineStatus};
 use pgreel_ops::status::ClusterStatus;
-use pgreel_repo::backup::Node;
 use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Segment, Timeline};
 
+use crate::backups::read_tables;
 use crate::server::{Kind, Server, segment_size};
 use crate::world::World;
 
@@ -129,10 +129,7 @@ impl World {
     }
 
     pub fn read_all_of(&self, plan: &Plan) -> Result<()> {
-        let snapshot = Snapshot::open(&self.cluster, &plan.backup.id)?;
-        if let Some(Node::File { size, map }) = snapshot.manifest.entry(b"table").map(|entry| &entry.node) {
-            snapshot.pages.file(map, *size)?;
-        }
+        read_tables(&Snapshot::open(&self.cluster, &plan.backup.id)?)?;
         for number in plan.wal.numbers(plan.backup.start_lsn..plan.survey.read_to()) {
             plan.wal.open(number)?.check()?;
         }

@@ -1,5 +1,6 @@
 //! `expire` never takes a point that the policy keeps, wherever it is cut off.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -7,11 +8,20 @@ use jiff::{SignedDuration, Span};
 use pgreel_base::ErrorKind;
 use pgreel_history::{ClusterHistory, Goal, Plan, Target};
 use pgreel_ops::expire::{Options, Policy};
-use pgreel_repo::backup::BackupInfo;
-use pgreel_wal::Timeline;
+use pgreel_repo::backup::{BackupId, BackupInfo};
+use pgreel_repo::{Hold, Lease, Work};
+use pgreel_snapshot::Snapshot;
+use pgreel_wal::{Lsn, Timeline};
 
+use crate::backups::{Backup, read_tables};
 use crate::checks::plan;
 use crate::world::World;
+
+/// A restore that has listed the packs.
+struct Reader {
+    snapshot: Snapshot,
+    lease: Option<Lease>,
+}
 
 impl World {
     pub fn expire(&mut self) -> Result<()> {
@@ -19,27 +29,34 @@ impl World {
         let (keep, hours) = (self.random.usize(1..4), self.random.i64(1..120));
         let (keep, hours) =
             [(Some(keep), None), (None, Some(hours)), (Some(keep), Some(hours))][self.random.usize(..3)];
-        let changes = (self.random.u8(..4) == 0).then(|| self.random.u64(..12));
+        let changes = (self.random.u8(..4) == 0).then(|| self.random.u64(..11 + self.tables as u64));
         self.steps.push(format!("expire at {} with keep {keep:?} and a window of {hours:?} hours, cut off after {changes:?} changes", self.now));
         let history = ClusterHistory::take(&self.cluster)?;
         let promised = self.promised(&history, keep, hours)?;
 
         let policy =
             Policy { keep, window: hours.map(|hours| Span::new().hours(hours)), ..Policy::default() };
+        let reader = self.begin_reading(&promised)?;
         self.store.limit_changes(changes);
         let outcome =
             pgreel_ops::expire::expire(&self.cluster, &Options { policy, ..Options::default() }, &());
         self.store.limit_changes(None);
         match outcome.map_err(|error| pgreel_ops::describe(&error)) {
-            Ok(report) => self
-                .steps
-                .push(format!("it removes {:?} and {} segments", report.expired, report.removed_segments)),
+            Ok(report) => {
+                self.tally.packs_combined += report.combined_packs;
+                self.steps.push(format!(
+                    "it removes {:?} and {} segments, and combines {} packs",
+                    report.expired, report.removed_segments, report.combined_packs
+                ))
+            }
             Err(error) if changes.is_some() && error.may_pass() => self.tally.crashes += 1,
             Err(error) if self.is_harmed && error.kind() == ErrorKind::Refused => {
                 self.steps.push(error.message().into())
             }
             Err(error) => return Err(error.into()),
         }
+        reader.map_or(Ok(()), |reader| self.finish_reading(reader))?;
+        self.check_independence()?;
         // A lease that was left behind lapses.
         self.pass(Duration::from_mins(11));
 
@@ -58,6 +75,49 @@ impl World {
         let has_gaps =
             |history: &ClusterHistory| history.timelines.iter().any(|wal| !history.missing(wal).is_empty());
         ensure!(has_gaps(&history) || !has_gaps(&after), "expire made a gap");
+        Ok(())
+    }
+
+    /// Now and then a restore runs meanwhile.
+    fn begin_reading(&mut self, promised: &[Goal]) -> Result<Option<Reader>> {
+        let ids: Vec<&BackupId> = promised.iter().filter_map(|goal| goal.backup.as_ref()).collect();
+        let Some(id) = self.random.choice(ids).filter(|_| self.tables > 1 && self.random.bool()) else {
+            return Ok(None);
+        };
+        let hold = Hold::new([id.clone()], Lsn(u64::MAX)..Lsn(u64::MAX));
+        let lease = self.random.bool().then(|| self.cluster.lease_on(Work::Restore, hold)).transpose()?;
+        self.steps.push(format!(
+            "{id} is being read, {} a lease",
+            if lease.is_some() { "with" } else { "without" }
+        ));
+        Ok(Some(Reader { snapshot: Snapshot::open(&self.cluster, id)?, lease }))
+    }
+
+    /// A kept backup reads to its end. Under a lease, its packs have not even moved.
+    fn finish_reading(&mut self, Reader { snapshot, lease }: Reader) -> Result<()> {
+        let (id, now) = (&snapshot.manifest.info.id, self.cluster.packs()?);
+        read_tables(&snapshot).with_context(|| format!("expire broke the running restore of {id}"))?;
+        let held = self.backups.iter().filter(|backup| backup.info.id == *id && lease.is_some());
+        for pack in held.flat_map(Backup::packs) {
+            ensure!(now.get(pack) == snapshot.pages.packs.get(pack), "expire moved pack {pack} of {id}");
+        }
+        self.tally.reads_across_expire += 1;
+        Ok(())
+    }
+
+    /// The loss of one object must not cost backups that descend from different full ones.
+    fn check_independence(&self) -> Result<()> {
+        let (packs, mut full_of, mut owners) = (self.cluster.packs()?, BTreeMap::new(), BTreeMap::new());
+        for backup @ Backup { info, .. } in &self.backups {
+            let full = info.parent.as_ref().map_or(&info.id, |parent| full_of[parent]);
+            full_of.insert(&info.id, full);
+            for bundle in backup.packs().filter_map(|pack| packs.get(pack)?.bundle()) {
+                ensure!(
+                    *owners.entry(bundle).or_insert(full) == full,
+                    "{bundle} holds packs of two full backups"
+                );
+            }
+        }
         Ok(())
     }
 

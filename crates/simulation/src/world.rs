@@ -19,6 +19,8 @@ use crate::server::{File, Kind, SYSTEM_ID, Server, segment_size};
 
 /// One seed in so many has a second repository, which makes its history cost several times as much.
 const SEEDS_PER_COPY: u64 = 10;
+/// One seed in so many has backups with enough packs for `expire` to combine them.
+const SEEDS_PER_MANY_TABLES: u64 = 3;
 
 /// How often each check had something to judge. A run in which one is 0 has proven little.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,6 +35,9 @@ pub struct Tally {
     pub points_in_copies: u64,
     pub syncs_cut_off: u64,
     pub objects_mended: u64,
+    pub packs_combined: u64,
+    pub bundles_harmed: u64,
+    pub reads_across_expire: u64,
 }
 
 impl Tally {
@@ -48,6 +53,9 @@ impl Tally {
             points_in_copies: self.points_in_copies + other.points_in_copies,
             syncs_cut_off: self.syncs_cut_off + other.syncs_cut_off,
             objects_mended: self.objects_mended + other.objects_mended,
+            packs_combined: self.packs_combined + other.packs_combined,
+            bundles_harmed: self.bundles_harmed + other.bundles_harmed,
+            reads_across_expire: self.reads_across_expire + other.reads_across_expire,
         }
     }
 }
@@ -67,6 +75,7 @@ pub struct World {
     /// The copy that archives beside production, until it is abandoned.
     pub stray: Option<usize>,
     pub backups: Vec<Backup>,
+    pub tables: usize,
     pub pinned: BTreeSet<BackupId>,
     /// Whether anything was removed from the store or altered in it, other than by a job.
     pub is_harmed: bool,
@@ -95,6 +104,7 @@ impl World {
             production: 0,
             stray: None,
             backups: Vec::new(),
+            tables: if seed.is_multiple_of(SEEDS_PER_MANY_TABLES) { 10 } else { 1 },
             pinned: BTreeSet::new(),
             is_harmed: false,
             steps: vec![format!(
@@ -129,6 +139,12 @@ impl World {
         }
         if self.random.bool() {
             self.expire()?;
+            // Few histories would otherwise go on for long after their first bundle.
+            if self.tables > 1 && self.random.bool() {
+                self.harm_in("/packs/bundle")?;
+                self.tend_copy()?;
+                self.expire()?;
+            }
         }
         self.check_all()?;
         self.check_copy()
@@ -215,6 +231,7 @@ impl World {
             wal: start..end,
             time,
             corrupt_pages: u64::from(self.random.clone().u8(..12) == 0),
+            tables: self.tables,
         })
     }
 
@@ -260,6 +277,7 @@ impl World {
             wal,
             time,
             corrupt_pages,
+            tables: self.tables,
         })?;
         let Some(id) = self.backups.get(number).map(|made| made.info.id.clone()) else { return Ok(()) };
         match self.random.u8(..4) {
@@ -348,11 +366,11 @@ impl World {
     /// Loses or alters one object. Only `verify` can know of rot, so it runs next.
     fn harm(&mut self) -> Result<()> {
         let folder = ["/wal/", "/wal/", "/packs/", "/backups/"][self.random.usize(..4)];
-        // Packs have random names, so one is chosen by a backup that uses it.
-        let keys = match folder {
-            "/packs/" => self.used_packs()?,
-            _ => self.store.keys().into_iter().filter(|key| key.contains(folder)).collect(),
-        };
+        self.harm_in(folder)
+    }
+
+    fn harm_in(&mut self, folder: &str) -> Result<()> {
+        let keys: Vec<String> = self.store.keys().into_iter().filter(|key| key.contains(folder)).collect();
         let Some(key) = self.random.choice(keys) else { return Ok(()) };
         let is_removed = self.random.bool();
         match self.store.get(&key, None)? {
@@ -364,15 +382,9 @@ impl World {
             }
             _ => self.store.delete(&key)?,
         }
-        let name = if folder == "/packs/" { "a pack" } else { &key };
-        self.steps.push(format!("{name} is {}", if is_removed { "removed" } else { "altered" }));
+        self.tally.bundles_harmed += u64::from(key.contains("/packs/bundle"));
+        self.steps.push(format!("{key} is {}", if is_removed { "removed" } else { "altered" }));
         self.is_harmed = true;
         self.check_verify().map(drop)
-    }
-
-    fn used_packs(&self) -> Result<Vec<String>> {
-        let (packs, listed) = (self.cluster.packs()?, self.cluster.backup_ids()?);
-        let used = self.backups.iter().filter(|backup| listed.contains(&backup.info.id));
-        Ok(used.filter_map(|backup| Some(self.cluster.key_of_pack(packs.get(backup.pack())?))).collect())
     }
 }

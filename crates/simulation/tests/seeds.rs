@@ -16,6 +16,9 @@ fn status_planning_expire_and_verify_agree_on_2000_histories() {
         points_in_copies,
         syncs_cut_off,
         objects_mended,
+        packs_combined,
+        bundles_harmed,
+        reads_across_expire,
     } = tally;
     let counts = [
         points_reached,
@@ -27,9 +30,11 @@ fn status_planning_expire_and_verify_agree_on_2000_histories() {
         faults_found,
         points_in_copies,
         syncs_cut_off,
+        packs_combined,
+        reads_across_expire,
     ];
     assert!(
-        counts.iter().all(|&count| count > 100) && objects_mended > 10,
+        counts.iter().all(|&count| count > 100) && objects_mended > 10 && bundles_harmed > 10,
         "a check had little to judge: {tally:?}"
     );
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pgreel_base::{Error, Result, parallel};
-use pgreel_repo::backup::{Node, OpenPack, PAGE_SIZE, PackId, Page};
+use pgreel_repo::backup::{FileMap, MapId, Node, OpenPack, PAGE_SIZE, PackId, Page};
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
@@ -28,7 +28,7 @@ impl<K, T> Weighter<K, Arc<Vec<T>>> for ByLength {
 
 pub struct CachedFiles {
     pub backup: Snapshot,
-    maps: Cache<EntryNumber, Arc<Vec<Page>>, ByLength>,
+    maps: Cache<MapId, Arc<Vec<Page>>, ByLength>,
     heads: Cache<PackId, Arc<OpenPack>>,
     frames: Cache<(PackId, usize), Arc<Vec<u8>>, ByLength>,
 }
@@ -54,18 +54,19 @@ impl CachedFiles {
         self.backup.manifest.entries.binary_search_by(|entry| entry.path.as_slice().cmp(path.as_bytes())).ok()
     }
 
-    fn size(&self, entry: EntryNumber) -> u64 {
-        match self.backup.manifest.entries[entry].node {
-            Node::File { size, .. } => size,
-            _ => 0,
-        }
+    fn pages(&self, map: &FileMap, size: u64) -> Result<Arc<Vec<Page>>> {
+        let load = || self.backup.pages.cluster().load_map(map, size).map(Arc::new);
+        let FileMap::Shared(id) = map else { return load() };
+        let pages = self.maps.get_or_insert_with(id, load)?;
+        // Loading gives the error if a manifest names one map for files of different sizes.
+        if pages.len() as u64 == size.div_ceil(PAGE_SIZE as u64) { Ok(pages) } else { load() }
     }
 
     fn map(&self, entry: EntryNumber) -> Result<Arc<Vec<Page>>> {
-        self.maps.get_or_insert_with(&entry, || match &self.backup.manifest.entries[entry].node {
-            Node::File { size, map } => self.backup.pages.cluster().load_map(map, *size).map(Arc::new),
+        match &self.backup.manifest.entries[entry].node {
+            Node::File { size, map } => self.pages(map, *size),
             _ => Ok(Arc::default()),
-        })
+        }
     }
 
     fn head(&self, pack: PackId) -> Result<Arc<OpenPack>> {
@@ -79,8 +80,16 @@ impl CachedFiles {
 
     /// Fills `buffer` as far as the file goes, and returns how far that was.
     pub fn read(&self, entry: EntryNumber, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let (reader, map) = (&self.backup.pages, self.map(entry)?);
-        let len = self.size(entry).saturating_sub(offset).min(buffer.len() as u64) as usize;
+        match &self.backup.manifest.entries[entry].node {
+            Node::File { size, map } => self.read_mapped(map, *size, offset, buffer),
+            _ => Ok(0),
+        }
+    }
+
+    /// Likewise for any stored file, whether this backup has it or not.
+    pub fn read_mapped(&self, map: &FileMap, size: u64, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let (reader, map) = (&self.backup.pages, self.pages(map, size)?);
+        let len = size.saturating_sub(offset).min(buffer.len() as u64) as usize;
         let mut done = 0;
         while done < len {
             let position = offset as usize + done;
@@ -97,7 +106,7 @@ impl CachedFiles {
 
     /// The content of a file that fits into memory.
     pub fn content(&self, entry: EntryNumber) -> Result<Vec<u8>> {
-        let mut content = vec![0; self.size(entry) as usize];
+        let mut content = vec![0; self.backup.manifest.entries[entry].size() as usize];
         self.read(entry, 0, &mut content).map(|_| content)
     }
 

@@ -8,6 +8,7 @@ mod cached_files;
 pub mod catalog;
 mod read_back;
 mod reader;
+mod slot_table;
 mod start_files;
 mod used_packs;
 mod used_slots;

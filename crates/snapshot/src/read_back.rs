@@ -193,7 +193,13 @@ mod tests {
     fn packs(count: u64, stored_bytes: u64) -> Vec<ListedPack> {
         let id = |n: u64| format!("{:016x}", n.wrapping_mul(0x9E37_79B9_7F4A_7C15)).parse().unwrap();
         (0..count)
-            .map(|n| ListedPack { id: id(n), generation: 0, stored_bytes, modified: Timestamp::UNIX_EPOCH })
+            .map(|n| ListedPack {
+                id: id(n),
+                generation: 0,
+                stored_bytes,
+                modified: Timestamp::UNIX_EPOCH,
+                within: None,
+            })
             .collect()
     }
 

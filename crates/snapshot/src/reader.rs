@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pgreel_base::{Error, Result};
 use pgreel_repo::Cluster;
-use pgreel_repo::backup::{Address, FileMap, PAGE_SIZE, Packs, Page, PageHash};
+use pgreel_repo::backup::{Address, FileMap, PAGE_SIZE, Packs, Page, PageHash, StoredIn};
 use quick_cache::sync::Cache;
 
 /// 64 MiB.
@@ -31,30 +31,38 @@ impl PageReader {
         &self.cluster
     }
 
-    /// Reads pages that are sorted by address, with one request for each pack. `visit` gets a decoded frame at a time,
-    /// with the position in `pages` and the place in the frame of each wanted page there.
+    /// The order in which pages are best [read](Self::read).
+    pub fn place_of(&self, page: &Page) -> (StoredIn, Address) {
+        (self.packs.stored_in(page.address.pack), page.address)
+    }
+
+    /// Reads pages that are sorted by [place](Self::place_of), with one or two requests for each object. `visit` gets a
+    /// decoded frame at a time, with the position in `pages` and the place in the frame of each wanted page there.
     pub fn read<E: From<Error>>(
         &self,
         pages: &[Page],
         mut visit: impl FnMut(&[u8], &[(usize, Range<usize>)]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut first = 0;
-        for group in pages.chunk_by(|a, b| a.address.pack == b.address.pack) {
-            let pack = group[0].address.pack;
-            let slots: Vec<u32> = group.iter().map(|page| page.address.slot).collect();
-            self.packs.read(pack, &slots, |frame, places| {
-                let is_right = |(index, place): &(usize, Range<usize>)| {
-                    self.cluster.hash_page(&frame[place.clone()]) == group[*index].hash
-                };
-                if !places.iter().all(is_right) {
-                    return Err(self.packs.misfit(pack).into());
-                }
-                visit(
-                    frame,
-                    &places.iter().map(|(index, place)| (first + index, place.clone())).collect::<Vec<_>>(),
-                )
-            })?;
-            first += group.len();
+        let by_pack: Vec<&[Page]> = pages.chunk_by(|a, b| a.address.pack == b.address.pack).collect();
+        let (pack_of, mut first) = (|group: &&[Page]| group[0].address.pack, 0);
+        for groups in
+            by_pack.chunk_by(|a, b| self.packs.stored_in(pack_of(a)) == self.packs.stored_in(pack_of(b)))
+        {
+            let fetched = self.packs.fetch(&groups.iter().map(pack_of).collect::<Vec<_>>())?;
+            for group in groups {
+                let slots: Vec<u32> = group.iter().map(|page| page.address.slot).collect();
+                self.packs.read(&fetched, pack_of(group), &slots, |frame, places| {
+                    let is_right = |(index, place): &(usize, Range<usize>)| {
+                        self.cluster.hash_page(&frame[place.clone()]) == group[*index].hash
+                    };
+                    if !places.iter().all(is_right) {
+                        return Err(self.packs.misfit(pack_of(group)).into());
+                    }
+                    let places = places.iter().map(|(index, place)| (first + index, place.clone()));
+                    visit(frame, &places.collect::<Vec<_>>())
+                })?;
+                first += group.len();
+            }
         }
         Ok(())
     }
@@ -62,7 +70,7 @@ impl PageReader {
     /// The content of a file that fits into memory.
     pub fn file(&self, map: &FileMap, size: u64) -> Result<Vec<u8>> {
         let mut numbered: Vec<_> = self.cluster.load_map(map, size)?.into_iter().enumerate().collect();
-        numbered.sort_unstable_by_key(|(_, page)| page.address);
+        numbered.sort_unstable_by_key(|(_, page)| self.place_of(page));
         let (numbers, pages): (Vec<usize>, Vec<Page>) = numbered.into_iter().unzip();
         let mut file = vec![0; pages.len() * PAGE_SIZE];
         self.read(&pages, |frame, places| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use pgreel_base::{Result, parallel, unless_lost};
+use pgreel_base::{Result, unless_lost};
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{Entry, Node, PackId};
 
@@ -17,5 +17,5 @@ pub(crate) fn used_packs<'a>(
         let runs = pages.chunk_by(|a, b| a.address.pack == b.address.pack);
         Ok(runs.map(|run| run[0].address.pack).collect())
     };
-    Ok(parallel::map(entries, cluster.repository().lookups(), packs_of)?.into_iter().flatten().collect())
+    Ok(cluster.map_files(entries, |entry| entry.size(), packs_of)?.into_iter().flatten().collect())
 }

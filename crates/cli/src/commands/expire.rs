@@ -137,6 +137,13 @@ fn describe(report: &Report) -> String {
             held.until
         ));
     }
+    if report.combined_packs > 0 {
+        let combined = if report.dry_run { "Would combine" } else { "Combined" };
+        lines.push(format!(
+            "{combined} {}, for quicker restores.",
+            counted(report.combined_packs, "small pack")
+        ));
+    }
     lines.push(format!(
         "{removed} {}, {} and {}, and {rewrote} {}: {} freed.",
         counted(report.expired.len(), "backup"),

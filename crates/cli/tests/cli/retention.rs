@@ -253,14 +253,18 @@ fn space_is_freed_but_not_while_anything_kept_is_in_doubt() {
     );
 
     // As if it had been killed after rewriting, and one new generation had not been written well.
-    let rewritten = files_under(&packs).into_iter().find(|path| path.to_str().unwrap().ends_with("-1"));
-    flip(rewritten.unwrap(), -100);
+    let cluster = repo.stored_cluster();
+    let rewritten = cluster.list_packs().unwrap().into_iter().find(|pack| pack.generation == 1).unwrap();
+    let end = rewritten.within.map_or(0, |(_, offset)| offset) + rewritten.stored_bytes;
+    flip(repo.root().join(cluster.object_of_pack(&rewritten)), end as isize - 100);
     for path in files_under(old_packs.as_ref()) {
         fs::copy(&path, packs.join(path.file_name().unwrap())).unwrap();
     }
     expire(&repo, &["--keep", "1"]);
-    assert_eq!(tree_size(&packs), after);
     assert_healthy(&repo);
+    // If the bad one lay in a bundle, its name is free only now.
+    expire(&repo, &["--keep", "1"]);
+    assert!(tree_size(&packs).abs_diff(after) < 1000, "{} bytes, and {after} before", tree_size(&packs));
     repo.recover(&postgres, &[]).assert_digest(&digest);
 }
 

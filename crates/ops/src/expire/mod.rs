@@ -3,6 +3,7 @@
 //! Manifests go first and data last. So wherever it is cut off, every backup that is still listed is whole, and the
 //! next run finds the remainder as unused.
 
+mod bundles;
 mod calendar;
 mod choice;
 mod claims;
@@ -71,6 +72,8 @@ pub struct Report {
     pub removed_segments: u64,
     pub removed_packs: u64,
     pub rewritten_packs: u64,
+    /// Those that went into a new bundle.
+    pub combined_packs: u64,
     /// In a dry run, the part that rewriting packs frees is an estimate.
     pub freed_bytes: u64,
 }
@@ -135,6 +138,7 @@ fn run(cluster: &Cluster, scope: Scope, options: &Options, progress: &dyn Progre
         removed_segments: 0,
         removed_packs: 0,
         rewritten_packs: 0,
+        combined_packs: 0,
         freed_bytes: 0,
     };
     for passes in 1..=MOST_PASSES {

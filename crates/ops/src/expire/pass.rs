@@ -1,5 +1,6 @@
 //! One look at the cluster, and the removal of what that look shows to be unused.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
@@ -18,7 +19,7 @@ use super::present::Present;
 use super::probe::Probe;
 use super::remover::{Access, Remover};
 use super::wal::KeptWal;
-use super::{Kept, Report, Scope, named};
+use super::{Kept, Report, Scope, bundles, named};
 
 /// An interrupted backup is taken up by the next one, unless that is this long in coming.
 const DRAFT_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
@@ -85,7 +86,7 @@ pub(super) fn run(
         return Ok(());
     }
 
-    packs::remove_dead(remover, &live, &limits, report)?;
+    packs::remove_dead(remover, &mut live, &limits, report)?;
     // A map is named by its content, so a running backup may store one that looks dead here.
     if !claims.has_writer && !remover.is_disk_full() {
         let is_dead = |object: &&ObjectEntry| matches!(object.kind, ObjectKind::Map(id) if !live.has_map(id));
@@ -99,7 +100,14 @@ pub(super) fn run(
     remover.act(|| repository.sweep(present.now - STAGED_LIFETIME))?;
     if !remover.is_disk_full() {
         // This needs room, so it comes after all that frees some.
-        packs::rewrite_sparse(remover, &live, &limits, report, progress)?;
+        let settled = packs::rewrite_sparse(remover, &live, &limits, report, progress)?;
+        let mut sources = bundles::sources(remover, &live, &limits, &settled)?;
+        // In trouble, objects move only if that frees room. An operator may be about to put a lost one back.
+        let is_in_trouble = matches!(scope, Scope::Leftovers)
+            || repository.is_short_of_space()
+            || history.inventory.backups.last().is_some_and(|newest| situation.broken.contains(&newest.id));
+        sources.retain(|source| source.is_stale || !is_in_trouble);
+        bundles::combine(remover, &live, &sources, &settled, report, progress)?;
         remove_stale_notes(remover)?;
     }
     Ok(())
@@ -166,7 +174,10 @@ fn choose<'a>(
         };
         let broken = &mut situation.broken;
         let (mut live, known) = (Live::new(&history.cluster, &probe.damaged_packs)?, broken.len());
-        for id in choice.ids() {
+        // Newest first, since packs are combined for the first backup that uses them.
+        let mut ids: Vec<&BackupId> = choice.ids().collect();
+        ids.sort_by_cached_key(|&id| Reverse(history.inventory.backup(id).map(|info| info.end_lsn)));
+        for id in ids {
             if !live.add_backup(id).map_err(|error| explain_unreadable(id, error))? {
                 broken.insert(id.clone());
             }

@@ -40,8 +40,12 @@ impl<'a> Packer<'a> {
     pub(super) fn bring(&mut self, id: &BackupId) -> Result<()> {
         let sides = [&self.pair.source, &self.pair.copy].map(|side| side.repository());
         let (manifest, used) = (self.pair.source.manifest(id)?, UsedSlots::default());
-        let lookups = sides[0].lookups().max(sides[1].lookups());
-        let maps = parallel::map(&manifest.entries, lookups, |entry| self.bring_map(entry, &used))?;
+        let slower = if sides[1].is_remote() { &self.pair.copy } else { &self.pair.source };
+        let maps = slower.map_files(
+            &manifest.entries,
+            |entry| entry.size(),
+            |entry| self.bring_map(entry, &used),
+        )?;
 
         let used = used.by_pack();
         let lacking =

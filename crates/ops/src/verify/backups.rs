@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use pgreel_base::parallel;
 use pgreel_history::Inventory;
-use pgreel_repo::backup::{BackupId, PackId};
+use pgreel_repo::backup::{BackupId, PackId, PackListing};
 use pgreel_repo::notes::{self, BrokenBackup, DamagedPack};
 use pgreel_repo::{ObjectEntry, ObjectKind};
 use pgreel_snapshot::{Audit, Findings, PageReader, check_start_files};
@@ -20,7 +21,9 @@ pub(super) fn check(
     let (cluster, pages) = (check.cluster, PageReader::new(check.cluster)?);
     let ids: Vec<BackupId> = inventory.backups.iter().map(|info| info.id.clone()).collect();
     let audit = Audit { cluster, packs: &pages.packs, most_unread: 0, progress: check.progress };
-    let Findings { faults, damaged_packs, mut broken, maps, .. } = audit.run(&cluster.list_packs()?, &ids)?;
+    let listing = cluster.pack_listing()?;
+    let Findings { faults, damaged_packs, mut broken, maps, .. } = audit.run(&listing.packs, &ids)?;
+    check_bundles(check, &listing)?;
     for id in &ids {
         if !broken.contains_key(id)
             && let Some(problem) = check_start_files(&pages, &cluster.manifest(id)?)?
@@ -54,4 +57,14 @@ pub(super) fn check(
         pgreel_snapshot::note_all_checked(cluster);
     }
     Ok(broken)
+}
+
+/// All of the bundles but the packs in them.
+fn check_bundles(check: &Check, listing: &PackListing) -> Result<()> {
+    let unreadable = listing.unreadable.iter().map(|(_, error)| error);
+    unreadable.chain(&listing.contents_fault).for_each(|fault| check.faults.add(fault));
+    parallel::map(&listing.bundles, check.cluster.repository().lookups(), |bundle| {
+        check.faults.note(check.cluster.check_bundle_head(bundle))
+    })?;
+    Ok(())
 }

@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 
 use pgreel_base::{Error, Progress, Result, parallel, refused, unless_lost};
-use pgreel_repo::backup::{Node, PackId};
 use pgreel_repo::notes;
 use pgreel_repo::{Cluster, Repository, SystemId, Work};
-use pgreel_snapshot::UsedSlots;
 use pgreel_wal::{FileName, Segment, SegmentName};
 
-use super::{ClusterReport, Report, verify};
+use super::{ClusterReport, Report, mend_packs, verify};
 use crate::mending::{mend_segment, suspects};
 
 /// A mended registration can show a damaged manifest, that a map, and that a pack.
@@ -59,7 +57,8 @@ impl Mender<'_> {
     fn run(&self) -> Result<Vec<String>> {
         let lease = self.ours.lease(Work::Sync)?;
         lease.ensure_single_writer()?;
-        Ok([self.objects()?, self.files()?, self.segments()?, self.packs()?].concat())
+        let others = [self.objects()?, self.files()?, self.segments()?].concat();
+        Ok([others, mend_packs::run(self.ours, self.theirs, self.found, &lease)?].concat())
     }
 
     fn objects(&self) -> Result<Vec<String>> {
@@ -115,43 +114,5 @@ impl Mender<'_> {
             }
         }
         Ok(lacking)
-    }
-
-    /// Backup by backup, since the other repository may have the pages of only some.
-    fn packs(&self) -> Result<Vec<String>> {
-        let (ours, mut mended) = (self.ours, Vec::new());
-        let pack_in = |key: &str| key.split_once("/packs/")?.1.split('-').next()?.parse::<PackId>().ok();
-        let faulty: BTreeSet<PackId> =
-            self.found.faults.iter().filter_map(|it| pack_in(&it.object)).collect();
-        if faulty.is_empty() {
-            return Ok(mended);
-        }
-        let offered = self.theirs.packs()?;
-        for id in ours.backup_ids()? {
-            let Some(manifest) = unless_lost(ours.manifest(&id))? else { continue };
-            let (used, own) = (UsedSlots::default(), ours.packs()?);
-            parallel::map(&manifest.entries, ours.repository().lookups(), |entry| {
-                let Node::File { size, map } = &entry.node else { return Ok(()) };
-                unless_lost(ours.load_map(map, *size)).map(|pages| used.add(&pages.unwrap_or_default()))
-            })?;
-            for (pack, wanted) in used.by_pack().iter().filter(|(pack, _)| faulty.contains(pack)) {
-                let Some(theirs) = offered.get(*pack) else { continue };
-                let written = match own.get(*pack) {
-                    None => ours.take_pack(self.theirs, theirs, wanted).map(Some),
-                    Some(own) => ours.complete_pack(own, (self.theirs, theirs), wanted),
-                };
-                mended.extend(unless_lost(written)?.flatten().map(|written| ours.key_of_pack(&written)));
-            }
-        }
-        // A new generation has all that could be read of the one before.
-        let generations = ours.list_packs()?;
-        for all in generations.chunk_by(|a, b| a.id == b.id) {
-            if let Some((newest, older)) = all.split_last()
-                && mended.contains(&ours.key_of_pack(newest))
-            {
-                older.iter().try_for_each(|pack| ours.remove_pack(pack))?;
-            }
-        }
-        Ok(mended)
     }
 }

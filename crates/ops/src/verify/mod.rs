@@ -5,6 +5,7 @@
 mod backups;
 mod index;
 mod mend;
+mod mend_packs;
 mod wal;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -143,6 +143,11 @@ pub enum Node {
 }
 
 impl Entry {
+    /// 0 unless it is a file.
+    pub fn size(&self) -> u64 {
+        if let Node::File { size, .. } = self.node { size } else { 0 }
+    }
+
     pub fn path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.path))
     }

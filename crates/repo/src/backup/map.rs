@@ -2,15 +2,19 @@
 
 use std::fmt;
 
-use pgreel_base::{Error, Result};
+use pgreel_base::{Error, Result, parallel};
 use serde::{Deserialize, Serialize};
 
 use super::{PAGE_SIZE, PackId};
 use crate::Cluster;
-use crate::object::{from_binary, to_binary};
+use crate::budget::Budget;
+use crate::object::{Object, from_binary, to_binary};
 
 /// A file with more pages has its map in an object of its own, which backups share while the file is unchanged.
 const MOST_INLINE: usize = 128;
+
+/// Reading the map of a file of 1 GB takes about 6 MB.
+const MOST_LARGE_MAPS: usize = 6;
 
 pub type PageHash = [u8; 16];
 
@@ -76,14 +80,10 @@ impl EncodedMap {
         let run = |&(first, len): &(Address, u32)| {
             (0..len).map(move |n| Address { slot: first.slot.wrapping_add(n), ..first })
         };
-        Some(
-            self.runs
-                .iter()
-                .flat_map(run)
-                .zip(&self.hashes)
-                .map(|(address, &hash)| Page { hash, address })
-                .collect(),
-        )
+        let mut pages = Vec::with_capacity(self.hashes.len());
+        let addresses = self.runs.iter().flat_map(run);
+        pages.extend(addresses.zip(&self.hashes).map(|(address, &hash)| Page { hash, address }));
+        Some(pages)
     }
 }
 
@@ -121,9 +121,29 @@ impl Cluster {
             FileMap::Shared(id) => {
                 let key = self.map_key(*id);
                 let limit = size / PAGE_SIZE as u64 * 40 + 64;
-                let content = self.shared().decode_all(&self.shared().required(&key)?, limit)?;
-                from_binary::<EncodedMap>(&key, &content)?.pages(size).ok_or_else(|| misfit(&key))
+                let shared = self.shared();
+                let bytes = shared.get_stashed(&key, None)?.ok_or_else(|| Error::missing(&key))?;
+                let content = shared.decode_all(&Object::parse(&shared.secrets, &key, bytes)?, limit)?;
+                let encoded: EncodedMap = from_binary(&key, &content)?;
+                drop(content);
+                encoded.pages(size).ok_or_else(|| misfit(&key))
             }
         }
+    }
+
+    /// The results of `work` in the items' order, where each may hold the map of a file that has the size `size_of` gives.
+    /// Many small maps are in memory at a time, but few large ones.
+    pub fn map_files<T: Send, U: Send, E: Send>(
+        &self,
+        items: impl IntoIterator<Item = T, IntoIter: Send>,
+        size_of: impl Fn(&T) -> u64 + Sync,
+        work: impl Fn(T) -> Result<U, E> + Sync,
+    ) -> Result<Vec<U>, E> {
+        let repository = self.repository();
+        let budget = Budget::new((repository.transfers().min(MOST_LARGE_MAPS) as u64) << 30);
+        parallel::map(items, repository.lookups(), |item| {
+            let _share = budget.take(size_of(&item));
+            work(item)
+        })
     }
 }

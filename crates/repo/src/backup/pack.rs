@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use pgreel_base::{Result, random, refused};
+use pgreel_base::{Result, refused};
 use pgreel_codec::Codec;
 use serde::{Deserialize, Serialize};
 
 use super::{Address, PAGE_SIZE};
 use crate::Cluster;
 use crate::frame::Frame;
-use crate::object::to_binary;
+use crate::object::{self, to_binary};
 
 /// Larger frames compress better, and smaller ones waste less when a single page is wanted.
 const FRAME_SIZE: usize = 2 << 20;
@@ -104,7 +104,9 @@ impl PackBuilder {
         let (shared, open) = (self.cluster.shared(), &mut self.open[usize::from(pages)]);
         if !open.runs.is_empty() {
             let codec = if pages { shared.codec(Codec::Pages) } else { Codec::Zstd };
-            self.frames.push(shared.encode(&self.key, codec, &open.content));
+            let mut frame = shared.encode(&self.key, codec, &open.content);
+            frame.packed.shrink_to_fit();
+            self.frames.push(frame);
             self.index.push(std::mem::take(&mut open.runs));
             open.content.clear();
         }
@@ -114,8 +116,16 @@ impl PackBuilder {
     pub(super) fn store(mut self) -> Result<u64> {
         self.close_frame(true);
         self.close_frame(false);
-        let created = self.cluster.shared().create(&self.key, &to_binary(&self.index), &self.frames)?;
-        created.ok_or_else(|| refused!("{} exists already", self.key).with_hint("run this again."))
+        let PackBuilder { cluster, key, open, frames, index } = self;
+        drop(open);
+        let object = object::assemble(&cluster.shared().secrets, &key, &to_binary(&index), &frames);
+        // An upload can take long, and needs only the one copy.
+        drop(frames);
+        let len = object.len() as u64;
+        if !cluster.shared().store.create(&key, object)? {
+            return Err(refused!("{key} exists already").with_hint("run this again."));
+        }
+        Ok(len)
     }
 }
 
@@ -140,7 +150,7 @@ impl PackWriter {
     /// `is_page` says that the page comes from a relation's file.
     pub fn add(&mut self, page: &[u8], is_page: bool) -> Result<Address> {
         let (next, pack) = self.current.get_or_insert_with(|| {
-            let id = PackId(random());
+            let id = PackId(self.cluster.repository().new_id());
             (Address { pack: id, slot: 0 }, PackBuilder::new(&self.cluster, id, 0))
         });
         let address = *next;

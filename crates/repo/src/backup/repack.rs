@@ -3,9 +3,9 @@
 use pgreel_base::{Error, Result};
 use pgreel_codec::Codec;
 
+use super::ListedPack;
 use super::pack::{MAX_SLOTS, PackBuilder, Run};
 use super::pack_reader::OpenPack;
-use super::{ListedPack, Packs};
 use crate::Cluster;
 
 /// Some of a pack's slots, at a bit each.
@@ -26,6 +26,10 @@ impl Slots {
         self.0.get(slot as usize / 64).is_some_and(|word| word >> (slot % 64) & 1 != 0)
     }
 
+    pub fn count(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
     /// Whether it has all of the others.
     pub fn covers(&self, others: &Slots) -> bool {
         let own = self.0.iter().chain(std::iter::repeat(&0));
@@ -42,19 +46,20 @@ impl FromIterator<u32> for Slots {
 }
 
 impl Cluster {
+    /// Its name, under which it is sealed. In a bundle it has no object of that name.
     pub fn key_of_pack(&self, pack: &ListedPack) -> String {
         self.pack_key(pack.id, pack.generation)
     }
 
     /// Fails unless a pack has a sound head, and the length that its head gives, for the price of one small read.
     pub fn check_pack_head(&self, pack: &ListedPack) -> Result<()> {
-        Packs::only(self, pack).open(pack.id)?.head.check_len(pack.stored_bytes)
+        self.open_pack(pack)?.head.check_len(pack.stored_bytes)
     }
 
     /// About how much of a pack's stored size is due to these slots, from 0 to 1, for the price of one small read.
     /// Frames count by their compressed size, since one may shrink ten times as much as another.
     pub fn live_share(&self, pack: &ListedPack, live: &Slots) -> Result<f64> {
-        let OpenPack { head, index } = Packs::only(self, pack).open(pack.id)?;
+        let OpenPack { head, index, .. } = self.open_pack(pack)?;
         let (mut used, mut all) = (0, 0);
         for (runs, frame) in index.iter().zip(&head.frames) {
             let live_bytes = |run: &Run| {
@@ -71,8 +76,8 @@ impl Cluster {
     /// Shows `visit` each slot with its page, and whether that was coded as a page. It goes on past a damaged frame,
     /// as a restore that needs only the others would, and reports the damage at the end.
     pub fn scan_pack(&self, pack: &ListedPack, mut visit: impl FnMut(u32, &[u8], bool)) -> Result<()> {
-        let (shared, OpenPack { head, index }) = (self.shared(), Packs::only(self, pack).open(pack.id)?);
-        let bytes = shared.store.get(&head.key, None)?.ok_or_else(|| Error::missing(&head.key))?;
+        let (shared, bytes) = (self.shared(), self.whole_packs(&[*pack])?.remove(0));
+        let OpenPack { head, index, .. } = self.parse_pack(pack, &bytes)?;
         let mut damage = head.check_len(bytes.len() as u64).err();
         let mut content = Vec::new();
         for (frame, runs) in index.iter().enumerate() {
@@ -132,14 +137,13 @@ impl Cluster {
         Ok(digest)
     }
 
-    /// Writes a pack's next generation, with only these slots, and reads it back. Returns its size. The caller may then
-    /// remove the old one.
-    pub fn repack(&self, pack: &ListedPack, live: &Slots) -> Result<u64> {
-        let next = ListedPack { generation: pack.generation.saturating_add(1), ..*pack };
+    /// Writes a pack's next generation, with only these slots, and reads it back. The caller may then remove the old one.
+    pub fn repack(&self, pack: &ListedPack, live: &Slots) -> Result<ListedPack> {
+        let next = pack.next();
         let mut builder = PackBuilder::new(self, next.id, next.generation);
         let digest =
             self.scan_live(pack, live, |slot, page, is_page| _ = builder.add(slot, page, is_page))?;
-        self.store_generation(builder, &next, live, digest)
+        Ok(ListedPack { stored_bytes: self.store_generation(builder, &next, live, digest)?, ..next })
     }
 
     /// Stores a pack that is to have these slots with this digest, and reads it back. Returns its size.
@@ -154,14 +158,18 @@ impl Cluster {
         let fault = match self.check_pack(next, slots) {
             Ok(found) if found == digest => return Ok(size),
             Ok(_) => Error::damaged(self.key_of_pack(next), "it does not hold what was written"),
-            Err(error) => error,
+            Err(error) if error.is_loss() => error,
+            // In an outage the lease may lapse, and another `expire` may then remove the old generation.
+            Err(error) => return Err(error),
         };
-        // Readers take the newest generation, so one that is not known to be sound must not stay.
+        // Readers take the newest generation, so a bad one must not stay.
         self.shared().store.delete(&self.key_of_pack(next))?;
         Err(fault)
     }
 
+    /// It must be an object of its own.
     pub fn remove_pack(&self, pack: &ListedPack) -> Result<()> {
+        assert!(pack.within.is_none(), "a pack goes from a bundle only with the bundle");
         self.shared().store.discard(&self.key_of_pack(pack))
     }
 }

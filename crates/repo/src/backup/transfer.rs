@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pgreel_base::{Error, Result, unless_lost};
 
 use super::pack::{Index, PackBuilder};
-use super::{BackupId, ListedPack, MapId, Packs, Slots};
+use super::{BackupId, ListedPack, MapId, Slots};
 use crate::Cluster;
 use crate::object::from_binary;
 
@@ -29,8 +29,9 @@ impl Cluster {
 
     /// Stores a pack of which there is no generation here, unless it lacks one of these slots.
     pub fn take_pack(&self, from: &Cluster, pack: &ListedPack, wanted: &Slots) -> Result<ListedPack> {
-        let key = self.key_of_pack(pack);
-        let parcel = from.repository().parcel(&key)?;
+        let (key, bytes) = (self.key_of_pack(pack), from.whole_packs(&[*pack])?.remove(0));
+        let (parcel, pack) =
+            (from.repository().parcel_of(&key, bytes)?, &ListedPack { within: None, ..*pack });
         if !slots_of(&from_binary(&key, &parcel.0.head.meta)?).covers(wanted) {
             return Err(lacks_page(key));
         }
@@ -43,7 +44,7 @@ impl Cluster {
 
     /// The slots that a pack's head lists.
     pub fn slots_in(&self, pack: &ListedPack) -> Result<Slots> {
-        let open = Packs::only(self, pack).open(pack.id)?;
+        let open = self.open_pack(pack)?;
         open.head.check_len(pack.stored_bytes).map(|()| slots_of(&open.index))
     }
 
@@ -71,7 +72,7 @@ impl Cluster {
             return scanned.and(Err(lacks_page(from.key_of_pack(theirs))));
         }
 
-        let next = ListedPack { generation: own.generation.saturating_add(1), ..*own };
+        let next = own.next();
         let (mut builder, mut digest) = (PackBuilder::new(self, next.id, next.generation), 0);
         for (slot, (page, is_page)) in pages {
             digest = self.add_to_digest(digest, slot, &page);

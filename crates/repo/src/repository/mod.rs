@@ -1,8 +1,10 @@
 //! An open repository.
 
+mod limits;
 mod objects;
 mod threads;
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -17,6 +19,8 @@ use crate::keys::{Credential, MasterKey};
 use crate::marker::{Marker, read_marker};
 use crate::pool::Pool;
 use crate::seal::Secrets;
+use crate::stash::Stash;
+use limits::Limits;
 
 /// Everything needed to open a repository.
 #[derive(Clone)]
@@ -33,16 +37,21 @@ pub struct Options {
 #[derive(Clone)]
 pub struct Repository(pub(crate) Arc<Shared>);
 
+#[derive(Clone)]
 pub(crate) struct Shared {
-    pub store: Box<dyn Store>,
-    pub secrets: Secrets,
-    pub jobs: Pool<Job>,
+    pub store: Arc<dyn Store>,
+    pub secrets: Arc<Secrets>,
+    pub jobs: Arc<Pool<Job>>,
+    pub limits: Limits,
+    stash: Option<Arc<Stash>>,
     options: Options,
     marker: Marker,
     master: Option<MasterKey>,
     clock: Clock,
+    /// How many ids a repository in memory has given out.
+    ids: Arc<AtomicU64>,
     /// An object that was read along with the marker, until it is asked for.
-    read_early: Mutex<Option<(String, Bytes)>>,
+    read_early: Arc<Mutex<Option<(String, Bytes)>>>,
 }
 
 /// The memory of one job.
@@ -60,9 +69,29 @@ impl Repository {
         master: Option<MasterKey>,
         clock: Clock,
     ) -> Repository {
-        let (secrets, jobs) = (Secrets::new(master.as_ref().map(MasterKey::bytes)), Pool::new(options.jobs));
-        let (options, read_early) = (options.clone(), Mutex::default());
-        Repository(Arc::new(Shared { store, secrets, jobs, options, marker, master, clock, read_early }))
+        Repository(Arc::new(Shared {
+            store: store.into(),
+            secrets: Arc::new(Secrets::new(master.as_ref().map(MasterKey::bytes))),
+            jobs: Arc::new(Pool::new(options.jobs)),
+            limits: Limits::default(),
+            stash: None,
+            options: options.clone(),
+            marker,
+            master,
+            clock,
+            ids: Arc::default(),
+            read_early: Arc::default(),
+        }))
+    }
+
+    /// For a pack or a bundle. In memory they only look random, so that a simulation takes the same course each time.
+    pub(crate) fn new_id(&self) -> [u8; 8] {
+        match self.location() {
+            Location::Memory => {
+                (self.0.ids.fetch_add(1, Relaxed) + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15).to_be_bytes()
+            }
+            _ => pgreel_base::random(),
+        }
     }
 
     /// The time by this host's clock, which may be wrong.

@@ -1,5 +1,7 @@
 //! Reading and writing a repository's objects.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use pgreel_base::{Error, Result, lock};
 use pgreel_codec::Codec;
@@ -37,13 +39,41 @@ impl Shared {
     }
 
     pub(crate) fn head(&self, key: &str) -> Result<Option<Head>> {
-        let Some(mut start) = self.store.get(key, Some(0..object::USUAL_HEAD_LEN))? else { return Ok(None) };
+        self.head_from(key, |len| self.store.get(key, Some(0..len)))
+    }
+
+    /// `read` gives so many of the object's first bytes.
+    pub(crate) fn head_from(
+        &self,
+        key: &str,
+        read: impl Fn(u64) -> Result<Option<Bytes>>,
+    ) -> Result<Option<Head>> {
+        let Some(mut start) = read(object::USUAL_HEAD_LEN)? else { return Ok(None) };
         let len = object::head_len(key, &start)?;
         if len > start.len() {
-            let Some(longer) = self.store.get(key, Some(0..len as u64))? else { return Ok(None) };
+            let Some(longer) = read(len as u64)? else { return Ok(None) };
             start = longer;
         }
         Head::parse(&self.secrets, key, &start).map(Some)
+    }
+
+    /// Bytes of an object that never changes, from the stash if they are there.
+    pub(crate) fn get_stashed(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>> {
+        let Some(stash) = &self.stash else { return self.store.get(key, range) };
+        let asked = range.clone().unwrap_or(0..u64::MAX);
+        if let Some(bytes) = stash.get(key, &asked) {
+            return Ok(Some(bytes));
+        }
+        Ok(self.store.get(key, range)?.inspect(|bytes| stash.keep(key, asked, bytes)))
+    }
+
+    /// Likewise, but always from the store.
+    pub(crate) fn read_back(&self, key: &str, range: Option<Range<u64>>) -> Result<Option<Bytes>> {
+        let (asked, found) = (range.clone().unwrap_or(0..u64::MAX), self.store.get(key, range)?);
+        if let Some((stash, bytes)) = self.stash.as_ref().zip(found.as_ref()) {
+            stash.keep_read_back(key, asked, bytes);
+        }
+        Ok(found)
     }
 
     pub(crate) fn keep_for_next_read(&self, object: Option<(String, Bytes)>) {

@@ -16,7 +16,7 @@ impl Repository {
 
     /// How many threads keep the jobs busy when each request brings megabytes.
     pub fn transfers(&self) -> usize {
-        self.threads(self.jobs() + 1, self.jobs() * 3 + 6)
+        self.threads(self.jobs() + 1, self.jobs() * 3 + 6).min(self.0.limits.most_threads)
     }
 
     /// How many threads keep the jobs busy with files of this length. Small ones spend their time waiting: for a round

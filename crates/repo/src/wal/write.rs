@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use bytes::Bytes;
 use pgreel_base::{Error, ErrorKind, Result, refused};
 use pgreel_codec::Codec;
 use pgreel_wal::{FileName, Timeline};
@@ -9,16 +10,20 @@ use pgreel_wal::{FileName, Timeline};
 use super::index::{self, PreparedIndex};
 use super::{Meta, Summarizer, Summary, summary};
 use crate::Cluster;
-use crate::frame::{self, Content, Frame};
-use crate::object::to_binary;
+use crate::budget::Share;
+use crate::frame::{self, Content};
+use crate::object::{assemble, to_binary};
 use crate::repository::Job;
 
 /// A file that is compressed and summarised, but not yet visible in the archive.
 pub struct PreparedFile {
     cluster: Cluster,
     name: FileName,
-    first: Frame,
-    parts: Vec<Content>,
+    key: String,
+    object: Bytes,
+    /// Of every frame.
+    contents: Vec<Content>,
+    _room: Share,
     part_bytes: u64,
     index: Option<PreparedIndex>,
     /// Present for a whole segment.
@@ -74,15 +79,21 @@ impl Cluster {
         };
         let mut next_frame = |len: u64| {
             let len = len.min(frame::MAX_LEN as u64) as usize;
+            let _coding = shared.limits.coding.take(len as u64);
             let Job { framer, buffer } = &mut *shared.jobs.take();
             let buffer = pgreel_base::aligned(buffer, len);
             file.read_exact(buffer).map_err(|error| {
                 Error::new(ErrorKind::Unavailable, format!("cannot read the file: {error}"))
             })?;
             summarizer.iter_mut().for_each(|summarizer| summarizer.feed(buffer));
-            Ok(framer.encode(&shared.secrets, codec, buffer, &name.to_string()))
+            let mut frame = framer.encode(&shared.secrets, codec, buffer, &name.to_string());
+            frame.packed.shrink_to_fit();
+            Ok(frame)
         };
 
+        // The first frame stays while each later one is sealed and sent.
+        let most_held = if len > frame::MAX_LEN as u64 { 3 * frame::MAX_LEN as u64 } else { len };
+        let mut room = shared.limits.sending.take(most_held);
         let first = next_frame(len)?;
         let (mut parts, mut part_bytes) = (Vec::new(), 0);
         for offset in (0..len).step_by(frame::MAX_LEN).skip(1) {
@@ -95,36 +106,40 @@ impl Cluster {
             parts.push(content);
         }
         let (summary, index) = summarizer.map(Summarizer::finish_with_index).unzip();
-        let mut file =
-            PreparedFile { cluster: self.clone(), name, first, parts, part_bytes, index: None, summary };
-        if let (FileName::Segment(name), Some(index)) = (name, index.flatten()) {
-            file.index = self.prepare_index(self.segment(name)?, &file.contents(), &index);
+        let contents = [&[first.info.content], parts.as_slice()].concat();
+        let mut key = self.file_key(name);
+        // Two promotions can leave different files of one name.
+        if let FileName::Partial(_) = name {
+            key = format!("{key}-{}", hex::encode(&shared.secrets.hash(&to_binary(&contents))[..8]));
         }
-        Ok(file)
+        let (summary_version, encoded) =
+            summary.as_ref().map_or((0, Vec::new()), |summary| (summary::VERSION, to_binary(summary)));
+        let meta = to_binary(&Meta { parts, summary_version, summary: encoded });
+        let object = assemble(&shared.secrets, &key, &meta, &[first]);
+        room.shrink_to(object.len() as u64);
+        let index = match (name, index.flatten()) {
+            (FileName::Segment(name), Some(index)) => {
+                self.prepare_index(self.segment(name)?, &contents, &index)
+            }
+            _ => None,
+        };
+        Ok(PreparedFile {
+            cluster: self.clone(),
+            name,
+            key,
+            object,
+            contents,
+            _room: room,
+            part_bytes,
+            index,
+            summary,
+        })
     }
 }
 
 impl PreparedFile {
-    fn contents(&self) -> Vec<Content> {
-        [&[self.first.info.content], self.parts.as_slice()].concat()
-    }
-
-    fn key(&self) -> String {
-        let key = self.cluster.file_key(self.name);
-        match self.name {
-            // Two promotions can leave different files of one name.
-            FileName::Partial(_) => format!(
-                "{key}-{}",
-                hex::encode(&self.cluster.shared().secrets.hash(&to_binary(&self.contents()))[..8])
-            ),
-            _ => key,
-        }
-    }
-
-    fn meta(&self) -> Vec<u8> {
-        let (summary_version, summary) =
-            self.summary.as_ref().map_or((0, Vec::new()), |s| (summary::VERSION, to_binary(s)));
-        to_binary(&Meta { parts: self.parts.clone(), summary_version, summary })
+    fn stored_bytes(&self) -> u64 {
+        self.object.len() as u64 + self.part_bytes
     }
 
     /// Makes the file part of the archive, unless its name is taken.
@@ -139,16 +154,15 @@ impl PreparedFile {
     }
 
     fn commit_file(&self) -> Result<Stored> {
-        let key = self.key();
-        if let Some(len) =
-            self.cluster.shared().create(&key, &self.meta(), std::slice::from_ref(&self.first))?
-        {
-            return Ok(Stored::Created(len + self.part_bytes));
+        let (shared, key) = (self.cluster.shared(), &self.key);
+        if shared.store.create(key, self.object.clone())? {
+            return Ok(Stored::Created(self.stored_bytes()));
         }
         let compare = || {
-            let stored = self.cluster.open_key(self.name, &key)?.ok_or_else(|| Error::missing(&key))?;
+            let _coding = shared.limits.coding.take(self.contents[0].len.into());
+            let stored = self.cluster.open_key(self.name, key)?.ok_or_else(|| Error::missing(key))?;
             stored.check()?;
-            Ok(if stored.contents() == self.contents() { Stored::Identical } else { Stored::Different })
+            Ok(if stored.contents() == self.contents { Stored::Identical } else { Stored::Different })
         };
         compare().or_else(
             |error: Error| {
@@ -159,12 +173,11 @@ impl PreparedFile {
 
     /// Takes the place of the copy that is there, which is kept byte for byte under `superseded/`.
     pub fn supersede(&self) -> Result<u64> {
-        let (shared, key) = (self.cluster.shared(), self.key());
-        self.cluster.set_aside(self.name, &key)?;
-        let len = shared.replace(&key, &self.meta(), std::slice::from_ref(&self.first))?;
+        self.cluster.set_aside(self.name, &self.key)?;
+        self.cluster.shared().store.replace(&self.key, self.object.clone())?;
         if let Some(Err(error)) = self.index.as_ref().map(|index| index.replace(&self.cluster)) {
             index::warn_of(&error);
         }
-        Ok(len + self.part_bytes)
+        Ok(self.stored_bytes())
     }
 }

@@ -1,4 +1,4 @@
-//! Getting the pages that files lack, pack by pack, so that each pack is downloaded and decoded once.
+//! Getting the pages that files lack, object by object, so that each pack is downloaded and decoded once.
 
 use anyhow::Result;
 use pgreel_base::parallel;
@@ -40,10 +40,14 @@ pub(super) fn pages<'f>(
     take: &(impl Fn(&OutputFile<'f>, &[Run]) -> Result<()> + Sync),
 ) -> Result<()> {
     wanted.sort_unstable_by_key(|wanted| wanted.page.address);
+    let object_of = |pack: &&[Wanted]| reader.packs.stored_in(pack[0].page.address.pack);
     let mut by_pack: Vec<&[Wanted]> =
         wanted.chunk_by(|a, b| a.page.address.pack == b.page.address.pack).collect();
-    by_pack.sort_by_key(|group| std::cmp::Reverse(group.len()));
-    parallel::map(by_pack, reader.cluster().repository().transfers(), |group| {
+    by_pack.sort_by_cached_key(object_of);
+    let mut by_object: Vec<&[&[Wanted]]> = by_pack.chunk_by(|a, b| object_of(a) == object_of(b)).collect();
+    by_object.sort_by_key(|packs| std::cmp::Reverse(packs.iter().map(|pack| pack.len()).sum::<usize>()));
+    parallel::map(by_object, reader.cluster().repository().transfers(), |packs| {
+        let group: Vec<&Wanted> = packs.iter().copied().flatten().collect();
         let pages: Vec<Page> = group.iter().map(|wanted| wanted.page).collect();
         reader.read(&pages, |frame, places| {
             for of_file in places.chunk_by(|(a, _), (b, _)| group[*a].file == group[*b].file) {
@@ -54,7 +58,7 @@ pub(super) fn pages<'f>(
                     let offset = u64::from(group[run[0].0].number) * PAGE_SIZE as u64;
                     let content = &frame[run[0].1.start..run[run.len() - 1].1.end];
                     if content.len() as u64 != ((run.len() * PAGE_SIZE) as u64).min(file.size - offset) {
-                        return Err(reader.packs.misfit(group[0].page.address.pack).into());
+                        return Err(reader.packs.misfit(group[run[0].0].page.address.pack).into());
                     }
                     runs.push((offset, content));
                 }

@@ -24,7 +24,7 @@ use super::{Job, path_of};
 use output::OutputFile;
 
 /// Files are filled in groups of about this size, which bounds the list of pages in memory.
-const GROUP_BYTES: u64 = 16 << 30;
+const GROUP_BYTES: u64 = 2 << 30;
 /// Smaller files share their frames with others, so they are filled together, while the first WAL is decoded.
 const LARGE_FILE: u64 = 4 << 20;
 
