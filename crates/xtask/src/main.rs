@@ -21,7 +21,7 @@ Usage: cargo xtask TASK [ARGS]
   pasts [N] [--seed S]  Compare `open` with sealed restores at N targets on each major [default: 50]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
   soak [ARGS]           Crash, fail over, back up, merge, sync, expire, open and restore under load
-  deb                   Build the Debian package
+  deb [DIR]             Build the Debian package [default: in target/deb]
   faults [N] [--seed S] Push, back up, expire and sync under store faults and kill -9 [default: 1000 schedules]
   simulate [N] [--seed S] Check status, planning, expire and verify on seeded histories [default: a million]
   corpus NAME...        Record workloads for the benchmarks ahead of time
@@ -30,7 +30,7 @@ Usage: cargo xtask TASK [ARGS]
 Environment:
   PGREEL_TEST_MAJORS    PostgreSQL majors to test, such as 15,18 [default: all]
   PGREEL_TEST_TOOLS     Where servers, peers and corpora are kept [default: /var/tmp/pgreel-tools*]
-  PGREEL_TEST_BINARY    A pgreel for demo and bench to use [default: build this checkout]
+  PGREEL_TEST_BINARY    A pgreel for demo, bench and deb to use [default: build this checkout]
   CI=true               Fail if a major cannot be installed";
 
 fn main() -> ExitCode {
@@ -39,7 +39,9 @@ fn main() -> ExitCode {
     let result = match args[..] {
         ["demo"] => demo::run(),
         ["test", ref rest @ ..] => test::run(rest),
-        ["deb"] => deb::build().map(|package| println!("{}", package.display())),
+        ["deb"] | ["deb", _] => {
+            deb::build(args.get(1).map(AsRef::as_ref)).map(|package| println!("{}", package.display()))
+        }
         ["setup"] => test::set_up().map(|coverage| println!("{coverage}")),
         ["bench", ref rest @ ..] => bench::run(rest),
         ["oracle" | "seals" | "pasts" | "crashes" | "faults" | "corpus" | "soak", ..] => bench::run(&args),
