@@ -2,6 +2,11 @@
 
 pub(crate) const MAIN: &str = "postgresql.conf";
 pub(crate) const AUTO: &str = "postgresql.auto.conf";
+pub(crate) const INCLUDES: [&str; 3] = ["include", "include_if_exists", "include_dir"];
+/// As deep as PostgreSQL lets includes go.
+pub(crate) const MAX_DEPTH: usize = 10;
+/// Goes before a line that a copy must not have.
+pub(crate) const TURNED_OFF: &[u8] = b"# Turned off by pgreel restore: ";
 
 pub(crate) fn lines(content: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     content.split_inclusive(|&byte| byte == b'\n')
@@ -89,6 +94,16 @@ pub(crate) fn integer(value: &[u8]) -> Option<u32> {
     u32::from_str_radix(digits, if digits.starts_with('0') { 8 } else { 10 }).ok()
 }
 
+/// An amount of memory. A number without a unit counts blocks of `block` bytes.
+pub(crate) fn bytes(value: &[u8], block: u64) -> Option<u64> {
+    let text = str::from_utf8(value.trim_ascii()).ok()?;
+    let units = [("kB", 1u64 << 10), ("MB", 1 << 20), ("GB", 1 << 30), ("TB", 1 << 40), ("B", 1)];
+    match units.into_iter().find_map(|(unit, size)| Some((text.strip_suffix(unit)?, size))) {
+        Some((number, size)) => Some((number.trim().parse::<f64>().ok()? * size as f64) as u64),
+        None => integer(value).map(|blocks| u64::from(blocks) * block),
+    }
+}
+
 /// The items of a list of paths, each as it is written. An item in double quotes may hold commas.
 pub(crate) fn items(value: &[u8]) -> Vec<&[u8]> {
     let mut is_quoted = false;
@@ -135,6 +150,9 @@ mod tests {
         assert_eq!(read("o  onn 2"), [None; 4]);
         for text in ["200", " +200 ", "0xC8", "0Xc8", "0310", "2e2", "199.5", "200.5", "0200.0"] {
             assert_eq!(integer(text.as_bytes()), Some(200), "{text}");
+        }
+        for text in ["1536MB", " 1.5 GB", "196608", "1572864kB"] {
+            assert_eq!(bytes(text.as_bytes(), 8192), Some(1536 << 20), "{text}");
         }
         assert_eq!(items(br#" a, "$libdir/b,c" ,"#), [&b"a"[..], br#""$libdir/b,c""#]);
     }

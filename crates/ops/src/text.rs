@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 pub(crate) fn shell_word(word: &OsStr) -> Vec<u8> {
     let bytes = word.as_bytes();
     if !bytes.is_empty()
-        && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:=+,".contains(byte))
+        && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:=+,@".contains(byte))
     {
         return bytes.to_vec();
     }

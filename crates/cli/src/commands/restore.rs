@@ -60,6 +60,9 @@ pub struct Args {
     /// Keep the WAL in this directory, and make pg_wal a link to it
     #[arg(long, value_name = "DIR")]
     waldir: Option<PathBuf>,
+    /// What becomes of this host's settings files outside DIR, such as Debian's [default: put back the backup's if there are none]
+    #[arg(long, value_name = "WHAT")]
+    outside_settings: Option<OutsideSettings>,
     /// Give the copy a setting, as in port=5433; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = input::setting)]
     set: Vec<(String, String)>,
@@ -69,7 +72,7 @@ pub struct Args {
     /// Start the server, and wait until it takes writes, streams or has paused
     #[arg(long)]
     start: bool,
-    /// Where PostgreSQL's programs are, for --start and --database [default: on the PATH, or in the usual places]
+    /// Where PostgreSQL's programs are [default: on the PATH, or in the usual places]
     #[arg(long, value_name = "DIR", env = "PGREEL_BINDIR")]
     bindir: Option<PathBuf>,
     /// The copy replaces the original: leave archiving, subscriptions and scheduled jobs on
@@ -82,7 +85,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     /// Restore nothing, but let the inert copy in DIR replace the original from its next start on
-    #[arg(long, conflicts_with_all = ["target", "timeline", "backup", "standby", "delta", "tablespace_map", "waldir", "set", "database", "start", "stop_at_gap", "dry_run"])]
+    #[arg(long, conflicts_with_all = ["target", "timeline", "backup", "standby", "delta", "tablespace_map", "waldir", "outside_settings", "set", "database", "start", "stop_at_gap", "dry_run"])]
     activate: bool,
 }
 
@@ -91,6 +94,14 @@ enum Action {
     Promote,
     Pause,
     Shutdown,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum OutsideSettings {
+    /// Write nothing outside DIR
+    Keep,
+    /// Put the backup's in their place, and keep copies of this host's
+    Replace,
 }
 
 pub fn run(settings: &Settings, args: Args) -> Result<()> {
@@ -130,6 +141,10 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             delta: args.delta,
             tablespace_map: args.tablespace_map,
             wal_directory: args.waldir,
+            outside_settings: args.outside_settings.map(|choice| match choice {
+                OutsideSettings::Keep => restore::OutsideSettings::Keep,
+                OutsideSettings::Replace => restore::OutsideSettings::Replace,
+            }),
         },
         role: restore::Role {
             archive: args.archive,
@@ -227,6 +242,9 @@ fn describe(report: &Report) -> String {
     for change in &report.changes {
         text += &format!("  {changed} {change}\n");
     }
+    for lack in &report.lacks {
+        text += &format!("  this host lacks {lack}\n");
+    }
     if report.dry_run {
         return text;
     }
@@ -248,7 +266,9 @@ fn describe(report: &Report) -> String {
             "The copy is inert. To let it replace the original: pgreel restore {directory} --activate\n"
         );
     }
-    let Some(server) = &report.server else { return text + &format!("Next: pg_ctl start -D {directory}") };
+    let Some(server) = &report.server else {
+        return text + &format!("Next: {}", report.launch.start_command);
+    };
     let state = match server.state {
         ServerState::AcceptsWrites => "takes writes",
         ServerState::Streams => "streams from its primary",
@@ -258,10 +278,11 @@ fn describe(report: &Report) -> String {
     };
     let database = report.databases.first().map(|name| format!(" -d {}", pgreel_ops::shell_text(name)));
     text + &format!(
-        "The server {state}.\n  connect: psql -h {} -p {}{}\n  stop:    pg_ctl stop -D {directory}\n  log:     {}",
+        "The server {state}.\n  connect: psql -h {} -p {}{}\n  stop:    {} stop -D {directory}\n  log:     {}",
         pgreel_ops::shell_text(&server.host),
         server.port,
         database.unwrap_or_default(),
+        report.launch.pg_ctl,
         server.log
     )
 }

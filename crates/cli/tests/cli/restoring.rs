@@ -92,9 +92,13 @@ fn a_copy_starts_without_the_configuration_and_ties_of_the_original() {
     repo.backup(&server, &[]);
 
     let (mut copy, report) = repo.restore(server.postgres(), &["--immediate"]);
-    for change in
-        ["external_pid_file", "include", "recovery_target_name", "synchronous_standby_names", "archiving off"]
-    {
+    for change in [
+        "external_pid_file",
+        "data_directory",
+        "recovery_target_name",
+        "synchronous_standby_names",
+        "archiving off",
+    ] {
         assert!(report["changes"].to_string().contains(change), "{change}: {report}");
     }
     assert!(report["changes"].to_string().contains("subscriptions off"), "{report}");
@@ -103,7 +107,7 @@ fn a_copy_starts_without_the_configuration_and_ties_of_the_original() {
     assert_eq!(copy.sql("show data_directory"), copy.data_dir().to_str().unwrap());
     assert!(!fs::exists(repo.path("original.pid")).unwrap());
 
-    // As on Debian, where the three files live under /etc.
+    // As in a backup of a Debian cluster whose files under /etc could not be read.
     server.sql("alter system reset all");
     server.stop();
     for name in ["postgresql.conf", "pg_hba.conf", "pg_ident.conf"] {
@@ -115,6 +119,9 @@ fn a_copy_starts_without_the_configuration_and_ties_of_the_original() {
         server.override_setting(setting, repo.path(name));
     }
     server.start();
+    for name in ["postgresql.conf", "pg_hba.conf", "pg_ident.conf"] {
+        fs::remove_file(repo.path(name)).unwrap();
+    }
     repo.backup(&server, &[]);
     let (mut copy, report) = repo.restore(server.postgres(), &[]);
     assert!(report["changes"].to_string().contains("raised max_connections to 120"), "{report}");

@@ -71,6 +71,12 @@ impl Replication {
         RawRow::only(self.session.run(&format!("SHOW {}", quote_identifier(setting)))?)?.required(0, setting)
     }
 
+    /// The names and values of the settings that this role may see.
+    pub fn show_all(&mut self) -> Result<Vec<(String, String)>> {
+        let text = |row: &RawRow, column| Some(str::from_utf8(row.bytes(column)?).ok()?.to_owned());
+        Ok(self.session.run("SHOW ALL")?.iter().filter_map(|row| text(row, 0).zip(text(row, 1))).collect())
+    }
+
     /// The size of the cluster's WAL segments.
     pub fn segment_size(&mut self) -> Result<SegmentSize> {
         let text = self.show("wal_segment_size")?;

@@ -74,6 +74,7 @@ impl Contents {
         let parts: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
         let in_database = matches!(parts[0], b"base" | b"global" | b"pg_tblspc");
         is_among(path, &SKIPPED)
+            || parts[0] == crate::outside::FOLDER.as_bytes()
             || (parts.len() > 1 && is_emptied(parts[0]))
             || (in_database && parts.iter().any(|part| is_temporary(part)))
             || (!is_folder && is_run_time_file(path))

@@ -15,9 +15,11 @@ use pgreel_wal::{FileName, Timeline};
 use super::clock::ServerTime;
 use super::intake::Intake;
 use super::run::{Ending, Job, Run, version_number};
+use super::settings::{self, Shown, ThroughServer};
 use super::tree::Tree;
 use super::{archiving, idle_primary};
-use crate::datadir;
+use crate::outside::ThisHost;
+use crate::{datadir, set_aside};
 
 pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<Option<BackupInfo>> {
     let mut session = Connection::connect(server)?;
@@ -44,13 +46,30 @@ pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<O
         let mut tree = Tree::scan(directory, before.layout(), &run.options.contents)?;
         tree.drop_unlogged();
         tree.read_into(intake, |path| tree.open(path)?.map_or(Ok(()), |file| intake.file(path, file)))?;
-        stop(run, &mut session, directory, intake)
+        let stopped = stop(run, &mut session, directory, intake)?;
+        take_settings(&mut session, directory, intake)?;
+        Ok(stopped)
     })?;
     archiving::store_histories(run, end.lsn, end.timeline, |timeline| {
         Ok(if_there(fs_err::read(directory.join(format!("pg_wal/{}", FileName::History(timeline)))))?)
     })?;
     let end = BackupEnd::Reported(end.lsn, end.timeline);
-    run.finish(Ending { label, end, time: Some(time), server_version }, taken).map(Some)
+    let info = run.finish(Ending { label, end, time: Some(time), server_version }, taken)?;
+    set_aside::clear(&run.cluster, directory);
+    Ok(Some(info))
+}
+
+fn take_settings(session: &mut Connection, directory: &Path, intake: &Intake) -> Result<()> {
+    let sql = "select name, setting from pg_settings where name ~ '_file$|^data_directory$|^cluster_name$'";
+    let pair = |row: Vec<Option<String>>| row.first()?.clone().zip(row.get(1)?.clone());
+    let shown = Shown(session.query(sql, &[])?.into_iter().filter_map(pair).collect());
+    let Some(paths) = shown.paths(intake) else { return Ok(()) };
+    // A server in a container has other paths than this process.
+    if datadir::resolve(&paths.data_directory) == datadir::resolve(directory) {
+        settings::take(intake, paths, &mut ThisHost)
+    } else {
+        settings::take(intake, paths, &mut ThroughServer::new(Ok(session)))
+    }
 }
 
 /// They are meant for applications, and a backup's session waits for a checkpoint and then idles for hours.

@@ -71,6 +71,8 @@ struct Shared<'a> {
     taken: Mutex<Taken>,
     spare: Mutex<Vec<Vec<u8>>>,
     failed: AtomicBool,
+    /// How many of `postgresql.conf` and `pg_hba.conf` have come.
+    settings_seen: AtomicU64,
     bytes_read: AtomicU64,
     /// When the first byte was read.
     begun: OnceLock<Instant>,
@@ -98,6 +100,7 @@ pub(super) fn run<T>(
         taken: Mutex::new(Taken { parent: baseline.parent().cloned(), ..Taken::default() }),
         spare: Mutex::default(),
         failed: AtomicBool::new(false),
+        settings_seen: AtomicU64::new(0),
         bytes_read: AtomicU64::new(0),
         begun: OnceLock::new(),
         next_draft: Mutex::new(Instant::now() + Duration::from_secs(1)),
@@ -139,6 +142,11 @@ impl Intake<'_> {
         self.shared.run.progress.begin("backing up", bytes);
     }
 
+    /// Whether the data directory has had the files that a server needs to start.
+    pub(super) fn has_seen_settings(&self) -> bool {
+        self.shared.settings_seen.load(Relaxed) == 2
+    }
+
     /// Notes a directory or a tablespace.
     pub(super) fn node(&self, path: &[u8], node: Node) {
         lock(&self.shared.taken).entries.push(Entry { path: path.to_vec(), node });
@@ -147,6 +155,9 @@ impl Intake<'_> {
     /// Takes in a file, as long as `content` turns out to be.
     pub(super) fn file(&self, path: &[u8], mut content: impl Read) -> Result<()> {
         let shared = self.shared;
+        if matches!(path, b"postgresql.conf" | b"pg_hba.conf") {
+            shared.settings_seen.fetch_add(1, Relaxed);
+        }
         let (relation, known) = (shared.relation(path), shared.baseline.known(path)?);
         let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
         for first_page in (0..).step_by(PIECE_SIZE / PAGE_SIZE) {

@@ -12,6 +12,7 @@ mod intake;
 mod links;
 mod run;
 mod server_manifest;
+mod settings;
 mod stream;
 mod tree;
 

@@ -2,13 +2,13 @@
 
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use pgreel_base::refused;
-use pgreel_client::{BaseBackup, ConnInfo, Event, Position, Replication};
+use pgreel_client::{BaseBackup, ConnInfo, Connection, Event, Position, Replication};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::BackupEnd;
 use pgreel_repo::backup::{BackupInfo, Node};
@@ -18,8 +18,10 @@ use pgreel_wal::{Major, Segment};
 use super::clock::ServerTime;
 use super::intake::Intake;
 use super::run::{Ending, Job, Run, version_number};
+use super::settings::{self, Paths, Shown, ThroughServer};
 use super::{archiving, contents, idle_primary, links};
-use crate::datadir;
+use crate::outside::ThisHost;
+use crate::{datadir, set_aside};
 
 /// The longest target that a tar header holds.
 const LONGEST_LINK: usize = 99;
@@ -35,6 +37,14 @@ struct StartFiles {
     /// With the time at which the server wrote it.
     label: Option<(BackupLabel, ServerTime)>,
     control: Option<Vec<u8>>,
+}
+
+struct Received {
+    label: BackupLabel,
+    end: Position,
+    time: ServerTime,
+    /// The server's data directory, if this process can read it.
+    local_directory: Option<PathBuf>,
 }
 
 pub(super) fn backup(job: &Job, server: &ConnInfo) -> Result<Option<BackupInfo>> {
@@ -58,7 +68,7 @@ pub(super) fn backup(job: &Job, server: &ConnInfo) -> Result<Option<BackupInfo>>
     let run = &job.begin(identity)?;
     let flushed = Position { lsn: system.flushed, timeline: system.timeline };
     let watch = archiving::check(run, is_standby, flushed, |name| Ok(session.show(name)?))?;
-    let ((label, end, time), taken) =
+    let (Received { label, end, time, local_directory }, taken) =
         run.take(has_checksums, watch, |intake| receive(run, &server, &mut session, intake).map_err(advise))?;
     archiving::store_histories(run, end.lsn, end.timeline, |timeline| {
         match session.timeline_history(timeline) {
@@ -68,15 +78,12 @@ pub(super) fn backup(job: &Job, server: &ConnInfo) -> Result<Option<BackupInfo>>
     })?;
     drop(session);
     let end = BackupEnd::Reported(end.lsn, end.timeline);
-    run.finish(Ending { label, end, time: Some(time), server_version }, taken).map(Some)
+    let info = run.finish(Ending { label, end, time: Some(time), server_version }, taken)?;
+    local_directory.inspect(|directory| set_aside::clear(&run.cluster, directory));
+    Ok(Some(info))
 }
 
-fn receive(
-    run: &Run,
-    server: &ConnInfo,
-    session: &mut Replication,
-    intake: &Intake,
-) -> Result<(BackupLabel, Position, ServerTime)> {
+fn receive(run: &Run, server: &ConnInfo, session: &mut Replication, intake: &Intake) -> Result<Received> {
     let mut backup = session.base_backup("pgreel")?;
     intake.starts_at(backup.start_position().lsn);
     ensure_tablespaces_can_be_sent(&backup, run.cluster.identity().major)?;
@@ -108,14 +115,22 @@ fn receive(
         refused!("the server sent a control file that could not be restored: {error}")
             .with_hint("run the backup again: a server can send this file while it is rewriting it.")
     })?;
+    let shown = Shown(session.show_all()?.into_iter().collect());
+    let local_directory =
+        shown.data_directory().filter(|it| is_the_servers(it, &control)).map(Path::to_owned);
     if !skipped.is_empty() {
-        match local_data_directory(session, &control) {
-            Some(root) => skipped.iter().try_for_each(|path| links::take(intake, &root, path.as_bytes()))?,
+        match &local_directory {
+            Some(root) => skipped.iter().try_for_each(|path| links::take(intake, root, path.as_bytes()))?,
             None => tracing::warn!(
                 "the backup lacks {}, since the server sends no links; {DIRECT_HINT}, and keeps linked settings",
                 skipped.join(", ")
             ),
         }
+    }
+    match shown.paths(intake) {
+        Some(paths) if local_directory.is_some() => settings::take(intake, paths, &mut ThisHost)?,
+        Some(paths) => take_settings_from_afar(server, session, paths, intake)?,
+        None => {}
     }
     if label.from_standby {
         idle_primary::move_end_back(run, &mut control, &mut end, |segment, len| {
@@ -123,7 +138,22 @@ fn receive(
         })?;
     }
     intake.file(ControlFile::PATH.as_bytes(), control.to_bytes().as_slice())?;
-    Ok((label, end, time))
+    Ok(Received { label, end, time, local_directory })
+}
+
+/// A replication connection cannot read a file, so this takes a second one.
+fn take_settings_from_afar(
+    server: &ConnInfo,
+    first: &mut Replication,
+    paths: Paths,
+    intake: &Intake,
+) -> Result<()> {
+    let mut connect = || {
+        ensure!(first.show("is_superuser")? == "on", settings::OUT_OF_REACH);
+        Ok(Connection::connect(server)?)
+    };
+    let mut session = connect().map_err(|error| crate::describe(&error).message().to_owned());
+    settings::take(intake, paths, &mut ThroughServer::new(session.as_mut().map_err(|reason| reason.clone())))
 }
 
 fn ensure_tablespaces_can_be_sent(backup: &BaseBackup, major: Major) -> Result<()> {
@@ -202,10 +232,9 @@ fn skipped_files(backup: &BaseBackup, intake: &Intake) -> Result<Vec<String>> {
     Ok(skipped)
 }
 
-/// The server's data directory, if this process can read that very one.
-fn local_data_directory(session: &mut Replication, sent: &ControlFile) -> Option<PathBuf> {
-    let directory = PathBuf::from(session.show("data_directory").ok()?);
-    (datadir::read_control(&directory).ok()?? == *sent).then_some(directory)
+/// Whether this process can read the very data directory that the server has sent. A standby or a copy may have its path.
+fn is_the_servers(directory: &Path, sent: &ControlFile) -> bool {
+    matches!(datadir::read_control(directory), Ok(Some(control)) if control == *sent)
 }
 
 /// The first `len` bytes of one of the server's segments.

@@ -14,9 +14,10 @@ use rustix::time::{ClockId, clock_gettime};
 use super::databases::{Databases, Found};
 use super::destination::Destination;
 use super::files::Files;
+use super::lacks::Host;
 use super::native::{Native, Outcome, Reach};
-use super::settings::Settings;
-use super::{Report, Request, Role};
+use super::settings::{Home, Settings};
+use super::{Launch, Report, Request, Role};
 use crate::scratch::Programs;
 use crate::{datadir, seal};
 
@@ -57,6 +58,8 @@ pub(super) struct Job<'a> {
     pub databases: Option<&'a Databases>,
     /// Present if the request needs a server.
     pub programs: Option<&'a Programs>,
+    /// Whether its server gets settings that fit this host from the caller.
+    pub is_scratch: bool,
 }
 
 impl Job<'_> {
@@ -92,7 +95,9 @@ impl Job<'_> {
         let mut native = Native::new(self)?;
         native.check_tablespaces(&destination)?;
         let planned = native.reach;
-        let mut settings = Settings::decide(self, &destination, planned == Reach::Seal)?;
+        let home = Home::choose(self, &destination)?;
+        let mut settings = Settings::decide(self, &destination, &home, planned == Reach::Seal)?;
+        let on_host = self.look_at_host(&destination, &home, &settings)?;
         let mut files = Files::plan(self, &destination, progress)?;
         if destination.holds_a_cluster() {
             files.read_back(progress).and_then(|()| self.read_back_wal()).map_err(|error| {
@@ -105,7 +110,7 @@ impl Job<'_> {
             let timeline =
                 (planned == Reach::Seal).then(|| seal::next_timeline(&self.plan.wal.cluster)).transpose()?;
             let report =
-                self.report(&destination, &native, timeline, [changes, settings.changes].concat())?;
+                self.report(&destination, &native, timeline, [changes, settings.changes].concat(), on_host)?;
             return Ok(Some((report, destination)));
         }
 
@@ -130,7 +135,7 @@ impl Job<'_> {
                 let mut job = *self;
                 if let Some(later) = later {
                     (job.history, job.plan) = (&later.history, &later.plan);
-                    settings = Settings::decide(&job, &destination, true)?;
+                    settings = Settings::decide(&job, &destination, &home, true)?;
                 }
                 let find =
                     |databases| Databases::find(databases, &destination.root, &sealed.copies, job.plan);
@@ -143,7 +148,7 @@ impl Job<'_> {
             }
             Outcome::ToRecover { control, label } => {
                 if planned == Reach::Seal {
-                    settings = Settings::decide(self, &destination, false)?;
+                    settings = Settings::decide(self, &destination, &home, false)?;
                 }
                 datadir::replace_file(&destination.root.join(BackupLabel::PATH), label)?;
                 native.place_unfinished_wal(&destination)?;
@@ -157,8 +162,31 @@ impl Job<'_> {
                 "the files belong to root, as whom PostgreSQL does not run: give them to the server's user with chown -R"
             );
         }
-        let report = job.report(&destination, &native, timeline, [changes, settings.changes].concat())?;
+        let report =
+            job.report(&destination, &native, timeline, [changes, settings.changes].concat(), on_host)?;
         Ok(Some((report, destination)))
+    }
+
+    /// What this host lacks, and how it starts the server.
+    fn look_at_host(
+        &self,
+        destination: &Destination,
+        home: &Home,
+        settings: &Settings,
+    ) -> Result<(Vec<String>, Launch)> {
+        if self.is_scratch {
+            return Ok((Vec::new(), Launch::new(self, destination, home, None)?));
+        }
+        let major = self.backup.control.major();
+        let locate = || Programs::locate(major, self.request.resources.bindir.as_deref()).ok();
+        let programs = self.programs.cloned().or_else(locate);
+        let host = Host {
+            values: &settings.values,
+            root: &destination.root,
+            programs: programs.as_ref(),
+            is_managed: home.debian_cluster(major).is_some() && !self.request.start,
+        };
+        Ok((host.check(self.request.start)?, Launch::new(self, destination, home, programs.as_ref())?))
     }
 
     fn finish_sealed(
@@ -209,6 +237,7 @@ impl Job<'_> {
         native: &Native,
         sealed_timeline: Option<Timeline>,
         changes: Vec<String>,
+        (lacks, launch): (Vec<String>, Launch),
     ) -> Result<Report> {
         let plan = self.plan;
         let stop_lsn = plan.survey.replayed_to();
@@ -233,6 +262,8 @@ impl Job<'_> {
             inert: self.purpose() == Purpose::Inert,
             wal_held_until: None,
             changes,
+            lacks,
+            launch,
             native_replay_failed: native.failed,
             databases: self.request.databases.clone(),
             server: None,

@@ -6,6 +6,7 @@ mod databases;
 mod destination;
 mod files;
 mod job;
+mod lacks;
 mod late;
 mod native;
 mod pause;
@@ -25,9 +26,9 @@ use pgreel_snapshot::Snapshot;
 use pgreel_wal::{Lsn, Timeline};
 
 pub use activate::activate;
-pub use request::{Action, Placement, Replay, Report, Request, Resources, Role};
+pub use request::{Action, OutsideSettings, Placement, Replay, Report, Request, Resources, Role};
 pub use settings::forget_recovery;
-pub use start::{ServerState, Started};
+pub use start::{Launch, ServerState, Started};
 
 use crate::clusters::copy::Original;
 use crate::datadir::{self, path_of};
@@ -112,6 +113,7 @@ fn plan_and_run(
         hold: name,
         databases: databases.as_ref(),
         programs,
+        is_scratch: false,
     };
     let release = || {
         if let Some(Err(error)) = name.map(|name| cluster.release_wal(name)) {
@@ -127,9 +129,9 @@ fn plan_and_run(
         None => report.wal_held_until = hold.as_ref().map(|hold| hold.until),
     }
     if let Some(programs) = programs.filter(|_| request.start && !request.dry_run) {
-        let (root, config_file) = destination.release();
+        let root = destination.release();
         check_original(cluster, request)?;
-        report.server = Some(start::start(&job, &root, config_file.as_deref(), programs)?);
+        report.server = Some(start::start(&job, &root, &report.launch, programs)?);
     }
     Ok(Some(report))
 }
@@ -165,7 +167,9 @@ pub(crate) fn carry_out(
     progress: &dyn Progress,
 ) -> Result<Report> {
     let (end, last_start, hold, databases, programs) = (End::AsPlanned, None, None, None, None);
-    let job = Job { history, plan, backup, request, end, seals, last_start, hold, databases, programs };
+    let is_scratch = true;
+    let job =
+        Job { history, plan, backup, request, end, seals, last_start, hold, databases, programs, is_scratch };
     Ok(job.run(progress)?.expect("a plan with a fixed end and all databases is never outdated").0)
 }
 

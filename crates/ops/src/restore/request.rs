@@ -9,7 +9,7 @@ use pgreel_repo::backup::BackupInfo;
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
-use super::Started;
+use super::{Launch, Started};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Action {
@@ -47,6 +47,16 @@ pub struct Placement {
     pub tablespace_map: Vec<(PathBuf, PathBuf)>,
     /// Where `pg_wal` is to lead.
     pub wal_directory: Option<PathBuf>,
+    /// By default, settings outside the directory are put back where this host has none.
+    pub outside_settings: Option<OutsideSettings>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutsideSettings {
+    /// Nothing outside the directory is written.
+    Keep,
+    /// The backup's take the place of this host's.
+    Replace,
 }
 
 /// What the copy becomes.
@@ -101,6 +111,10 @@ pub struct Report {
     pub wal_held_until: Option<jiff::Timestamp>,
     /// What was changed so that the copy starts and does not harm the original, and what of an old copy went.
     pub changes: Vec<String>,
+    /// What the settings ask for and this host does not have.
+    pub lacks: Vec<String>,
+    #[serde(flatten)]
+    pub launch: Launch,
     /// Whether native replay went wrong, so that PostgreSQL replays all the WAL.
     pub native_replay_failed: bool,
     /// Those that were named, if the copy lacks the others.

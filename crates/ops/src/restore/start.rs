@@ -13,9 +13,11 @@ use pgreel_client::{ConnInfo, Connection};
 use pgreel_datadir::ClusterState;
 use serde::Serialize;
 
+use super::destination::Destination;
+use super::settings::Home;
 use super::{Action, Job};
 use crate::scratch::Programs;
-use crate::shell_text;
+use crate::{debian, shell_text};
 
 /// A standby that neither streams nor replays for this long is taken to be stuck.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -44,6 +46,45 @@ pub struct Started {
     pub log: String,
 }
 
+/// How the copy's server is started.
+#[derive(Clone, Debug, Serialize)]
+pub struct Launch {
+    /// For a person to type.
+    pub start_command: String,
+    /// How that person must spell `pg_ctl`.
+    #[serde(skip)]
+    pub pg_ctl: String,
+    /// The main settings file, unless the server finds it by itself.
+    #[serde(skip)]
+    config_file: Option<PathBuf>,
+}
+
+impl Launch {
+    pub(super) fn new(
+        job: &Job,
+        destination: &Destination,
+        home: &Home,
+        programs: Option<&Programs>,
+    ) -> Result<Launch> {
+        let last = destination.config_file().filter(|path| path.is_file()).map(Path::to_owned);
+        let config_file = home.main.clone().or(last).filter(|_| !home.is_forwarded);
+        let pg_ctl = programs.map_or("pg_ctl".into(), |programs| programs.typed("pg_ctl"));
+        let directory = std::path::absolute(&job.request.placement.directory)?;
+        let plain = format!("{pg_ctl} start -D {}", shell_text(&directory.to_string_lossy()));
+        let major = job.backup.control.major();
+        let start_command = match (home.debian_cluster(major), &config_file) {
+            (Some(name), _) => debian::start_command(major, name),
+            // `pg_ctl` gives its options to a shell.
+            (None, Some(path)) => {
+                let option = format!("-c config_file={}", shell_text(&path.to_string_lossy()));
+                format!("{plain} -o {}", shell_text(&option))
+            }
+            (None, None) => plain,
+        };
+        Ok(Launch { start_command, pg_ctl, config_file })
+    }
+}
+
 /// What `postmaster.pid` says once the server takes connections, or is as ready as a standby without queries gets.
 struct LockFile {
     host: String,
@@ -54,15 +95,11 @@ struct LockFile {
 struct Server<'a> {
     process: Child,
     root: &'a Path,
+    launch: &'a Launch,
     log: PathBuf,
 }
 
-pub(super) fn start(
-    job: &Job,
-    root: &Path,
-    config_file: Option<&Path>,
-    programs: &Programs,
-) -> Result<Started> {
+pub(super) fn start(job: &Job, root: &Path, launch: &Launch, programs: &Programs) -> Result<Started> {
     // Backups leave this folder's contents out.
     let log = root.join("log/pgreel-start.log");
     super::destination::make_folder(&root.join("log"))?;
@@ -76,12 +113,13 @@ pub(super) fn start(
         .0;
     let mut postgres = programs.command("postgres");
     postgres.arg("-D").arg(root).current_dir(root);
-    if let Some(path) = config_file {
+    if let Some(path) = &launch.config_file {
         postgres.arg("-c").arg(["config_file=".as_ref(), path.as_os_str()].join(std::ffi::OsStr::new("")));
     }
     // In a group of its own, Ctrl-C does not reach it.
     postgres.stdout(output.try_clone()?).stderr(output).process_group(0);
-    let mut server = Server { process: postgres.spawn().context("cannot start postgres")?, root, log };
+    let mut server =
+        Server { process: postgres.spawn().context("cannot start postgres")?, root, launch, log };
 
     let role = &job.request.role;
     let action =
@@ -195,12 +233,12 @@ impl Server<'_> {
         let log = end_of(&path).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let lines: Vec<&str> = log.lines().collect();
-        let root = shell_text(&self.root.to_string_lossy());
+        let start = &self.launch.start_command;
         Error::new(ErrorKind::Failed, message)
             .with_detail(format!("{} ends with:", path.display()))
             .with_detail(lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n"))
             .with_hint(format!(
-                "mend the cause, and run `pg_ctl start -D {root}`. What --set gave is in postgresql.auto.conf there. If the port is taken, add `-o --port=5433`."
+                "mend the cause, and run `{start}`. What --set gave is in the copy's postgresql.auto.conf. If the port is taken, add `port = 5433` there."
             ))
     }
 }

@@ -22,6 +22,11 @@ impl Programs {
             return Err(refused!("PostgreSQL does not run as root")
                 .with_hint("run this as its user, as in `sudo -u postgres pgreel …`."));
         }
+        Programs::locate(major, chosen)
+    }
+
+    /// Likewise, for a caller that starts no server.
+    pub(crate) fn locate(major: Major, chosen: Option<&Path>) -> Result<Programs> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let usual = [
             format!("/usr/lib/postgresql/{major}/bin"),
@@ -47,6 +52,27 @@ impl Programs {
             version.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
         let is_wanted = numbers.next() == Some(u32::from(major));
         is_wanted.then(|| Programs { directory, major, minor: numbers.next().unwrap_or(0) })
+    }
+
+    pub(crate) fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// What the server calls `$libdir`. `pg_config` would tell, but few hosts have it.
+    pub(crate) fn library_folder(&self) -> Option<PathBuf> {
+        let prefix = self.directory.parent()?;
+        let usual = ["lib", "lib/postgresql", "lib/pgsql", "lib64", "lib64/postgresql", "lib64/pgsql"];
+        let mut folders =
+            usual.into_iter().map(|name| prefix.join(name)).filter(|it| it.join("plpgsql.so").is_file());
+        folders.next().filter(|_| folders.next().is_none())
+    }
+
+    /// A program as the user must type it. Debian has most of them on no `PATH`.
+    pub(crate) fn typed(&self, program: &str) -> String {
+        let (own, path) = (self.directory.join(program), std::env::var_os("PATH").unwrap_or_default());
+        let first =
+            std::env::split_paths(&path).find_map(|folder| fs::canonicalize(folder.join(program)).ok());
+        if first.as_ref() == Some(&own) { program.into() } else { crate::shell_text(&own.to_string_lossy()) }
     }
 
     /// Fails unless the program is installed, so that this is known before hours of work.

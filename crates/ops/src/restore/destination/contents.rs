@@ -58,7 +58,7 @@ pub(super) fn is_servers(path: &Path) -> bool {
 pub(super) fn is_never_laid_down(path: &Path) -> bool {
     let top = top(path);
     PASSING_FILES.contains(&top)
-        || ["pg_wal", marker::NAME, provenance::RECORD].contains(&top)
+        || ["pg_wal", marker::NAME, provenance::RECORD, crate::outside::FOLDER].contains(&top)
         || path == ControlFile::PATH
 }
 

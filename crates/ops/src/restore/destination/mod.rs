@@ -172,7 +172,7 @@ impl Destination {
 
     /// What happens to links and to WAL that is there.
     pub(super) fn changes(&self) -> Vec<String> {
-        self.places.changes.iter().cloned().chain(self.old_wal.change()).collect()
+        self.places.changes.iter().cloned().chain(self.old_wal.changes()).collect()
     }
 
     /// Takes the places, and empties `pg_wal`.
@@ -204,10 +204,9 @@ impl Destination {
         make_folder(&self.root.join("pg_wal/archive_status"))
     }
 
-    /// Gives up the locks, and gives the data directory with the main settings file that its last server was started with.
-    pub(super) fn release(self) -> (PathBuf, Option<PathBuf>) {
-        let config_file = self.config_file().filter(|path| path.is_file()).map(Path::to_owned);
-        (self.root, config_file)
+    /// Gives up the locks, and gives the data directory.
+    pub(super) fn release(self) -> PathBuf {
+        self.root
     }
 
     /// Makes everything durable.

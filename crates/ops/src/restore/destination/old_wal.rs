@@ -1,5 +1,6 @@
 //! Emptying `pg_wal`, which may hold another timeline's future, without losing the only copy of recent commits.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -9,8 +10,8 @@ use pgreel_wal::typed::xact;
 use pgreel_wal::{FileName, History, Lsn, Reader, Segment, Timeline};
 
 use super::clearing::check_removal;
-use crate::datadir;
 use crate::restore::Job;
+use crate::{datadir, set_aside};
 
 /// How the names begin of what else the server and `wal fetch` keep there.
 const SCRATCH: [&str; 7] =
@@ -20,10 +21,14 @@ const SCRATCH: [&str; 7] =
 pub(super) struct OldWal {
     /// Files that the archive may lack, and the names under which they are set aside.
     precious: Vec<(PathBuf, FileName)>,
+    /// Those of them that the archive turned out to have after all.
+    spare: BTreeSet<PathBuf>,
     /// The last commit in those files that the plan does not reach, unless there is surely none.
     last_commit: Option<(Timeline, Lsn)>,
     aside: PathBuf,
     doomed: Vec<PathBuf>,
+    /// What earlier restores set aside, and the archive has by now.
+    spare_folders: Vec<PathBuf>,
 }
 
 impl OldWal {
@@ -76,12 +81,22 @@ impl OldWal {
             }
             other => other,
         };
+        let precious: Vec<_> =
+            files.iter().map(|file| (folder.join(file.to_string()), kept_as(file))).collect();
+        let is_spare = |(path, name): &&(PathBuf, FileName)| {
+            // A backlog must not cost a request for each file.
+            let is_absent = matches!(*name, FileName::Segment(name) if !cluster.segment(name).is_ok_and(|it| inventory.has(it)));
+            !is_absent && set_aside::is_spare(cluster, path, *name)
+        };
+        let mut spare_folders = set_aside::spare_folders(cluster, &folder);
+        spare_folders.retain(|folder| check_removal(folder).is_ok());
         Ok(OldWal {
             last_commit: last_commit(&folder, &files, plan),
-            precious: files.iter().map(|file| (folder.join(file.to_string()), kept_as(file))).collect(),
-            aside: folder
-                .join(format!("set-aside-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ"))),
+            spare: precious.iter().filter(is_spare).map(|(path, _)| path.clone()).collect(),
+            precious,
+            aside: set_aside::new_folder(&folder),
             doomed,
+            spare_folders,
         })
     }
 
@@ -108,29 +123,40 @@ impl OldWal {
         Ok(())
     }
 
-    pub(super) fn change(&self) -> Option<String> {
-        match self.precious.len() {
+    fn to_set_aside(&self) -> Vec<&(PathBuf, FileName)> {
+        self.precious.iter().filter(|(path, _)| !self.spare.contains(path)).collect()
+    }
+
+    pub(super) fn changes(&self) -> impl Iterator<Item = String> {
+        let emptied = match self.to_set_aside().len() {
             0 => (self.doomed.len() > 1).then(|| "emptied pg_wal, whose WAL is all archived".into()),
             count => Some(format!(
                 "emptied pg_wal, and set aside the WAL files that may not be archived ({count})"
             )),
-        }
+        };
+        let removed = |folder: &PathBuf| format!("removed {}, whose WAL is archived", folder.display());
+        emptied.into_iter().chain(self.spare_folders.iter().map(removed))
     }
 
     pub(super) fn clear(&self) -> Result<()> {
-        if !self.precious.is_empty() {
+        let files = self.to_set_aside();
+        if !files.is_empty() {
             super::make_folder(&self.aside)?;
-            self.precious
+            files
                 .iter()
                 .try_for_each(|(path, name)| fs_err::rename(path, self.aside.join(name.to_string())))?;
+            if self.last_commit.is_some() {
+                tracing::warn!(
+                    "WAL that may not be archived was moved to {}. If its commits are wanted, give it to `pgreel wal push`, and run this restore again before starting the server",
+                    self.aside.display()
+                );
+            }
         }
-        if self.last_commit.is_some() {
-            tracing::warn!(
-                "WAL that may not be archived was moved to {}. If its commits are wanted, give it to `pgreel wal push`, and run this restore again before starting the server",
-                self.aside.display()
-            );
-        }
-        self.doomed.iter().try_for_each(|path| super::remove(path))
+        self.doomed
+            .iter()
+            .chain(&self.spare)
+            .chain(&self.spare_folders)
+            .try_for_each(|path| super::remove(path))
     }
 }
 

@@ -9,12 +9,8 @@ use pgreel_base::refused;
 use super::inherited::Inheritance;
 use super::marked;
 use super::view::View;
-use crate::conf;
+use crate::conf::{self, INCLUDES, MAX_DEPTH};
 use crate::restore::{Purpose, path_of};
-
-pub(super) const INCLUDES: [&str; 3] = ["include", "include_if_exists", "include_dir"];
-/// As deep as PostgreSQL lets includes go.
-const MAX_DEPTH: usize = 10;
 
 #[derive(Clone, Default)]
 pub(super) struct Configuration {
@@ -44,8 +40,8 @@ struct Reader<'a> {
 
 impl Configuration {
     pub(super) fn read(view: &View, purpose: Purpose) -> Result<Configuration> {
-        let mut reader =
-            Reader { view, inheritance: Inheritance { view, purpose }, found: Configuration::default() };
+        let inheritance = Inheritance { view, purpose, is_own: view.has_live_settings() };
+        let mut reader = Reader { view, inheritance, found: Configuration::default() };
         let main = view.main_file();
         if reader.read_file(&main, 0)? == Verdict::Unusable {
             bail!(
@@ -53,6 +49,7 @@ impl Configuration {
                     .with_hint("give the directory a postgresql.conf of its own, or mend that file.")
             );
         }
+        reader.inheritance.is_own = view.destination.has_own_settings();
         // What an earlier restore added for its own purpose goes first. As ALTER SYSTEM does, this replaces a link.
         let auto = view.destination.root.join(conf::AUTO);
         let content = marked::without_any_group(&view.read(&auto)?.unwrap_or_default());
@@ -95,7 +92,7 @@ impl Reader<'_> {
             };
 
             if !is_wanted && may_edit {
-                edited.extend(b"# Turned off by pgreel restore: ");
+                edited.extend(conf::TURNED_OFF);
             } else if !is_wanted && (is_include || name == "data_directory") {
                 return Ok((Verdict::Unusable, edited));
             } else if !is_wanted {

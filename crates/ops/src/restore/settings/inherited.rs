@@ -1,7 +1,7 @@
 //! Which of the settings that it finds a copy keeps.
 //!
 //! Those of a backup were written for another server, at another time. Those of a directory that `--delta` restores
-//! over are its own, and stay unless they would stop the server or lead it astray.
+//! over are its own, as are those that this host keeps for the directory. They stay unless they would stop the server or lead it astray.
 
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
@@ -21,25 +21,30 @@ pub(super) const TARGETS: [&str; 5] = [
 pub(super) struct Inheritance<'a> {
     pub view: &'a View<'a>,
     pub purpose: Purpose,
+    /// Whether the files that are being read were on this host already.
+    pub is_own: bool,
 }
 
 impl Inheritance<'_> {
     pub(super) fn keeps(&self, name: &str, value: &[u8]) -> bool {
         let destination = self.view.destination;
-        let (is_own, replaces) = (destination.has_own_settings(), self.purpose == Purpose::Replacement);
+        let (is_own, replaces) = (self.is_own, self.purpose == Purpose::Replacement);
         // A directory that was copied by hand has the settings of the server that it was copied from.
         let is_for_this_server = is_own && (replaces || !destination.was_copied());
-        let path = path_of(value);
+        let (path, home) = (path_of(value), self.view.home);
         match name {
             "data_directory" => path.is_absolute() && crate::datadir::resolve(&path) == destination.root,
             // The server takes a relative path from wherever it is started.
             "hba_file" | "ident_file" | "hosts_file" if path.is_relative() => is_own,
-            "hba_file" | "ident_file" | "hosts_file" => self.may_read(&path) && self.view.has(&path),
-            "log_directory" if destination.inside(&destination.root.join(&path)).is_none() => {
-                (is_for_this_server || replaces) && can_write_into(&destination.root.join(&path))
+            "hba_file" | "ident_file" | "hosts_file" => {
+                !home.superseded.contains(&path) && self.may_read(&path) && self.view.has(&path)
             }
-            "external_pid_file"
-            | "primary_slot_name"
+            "log_directory" if destination.inside(&destination.root.join(&path)).is_none() => {
+                (is_for_this_server || replaces || home.main.is_some())
+                    && can_write_into(&destination.root.join(&path))
+            }
+            "external_pid_file" => is_for_this_server || home.main.is_some(),
+            "primary_slot_name"
             | "sync_replication_slots"
             | "synchronous_standby_names"
             | "synchronized_standby_slots" => is_for_this_server,
@@ -58,7 +63,8 @@ impl Inheritance<'_> {
     /// Whether the copy may depend on this file or folder.
     pub(super) fn may_read(&self, path: &Path) -> bool {
         let destination = self.view.destination;
-        destination.has_own_settings()
+        self.is_own
+            || self.view.home.main.is_some()
             || self.purpose == Purpose::Replacement
             || destination.inside(path).is_some()
     }

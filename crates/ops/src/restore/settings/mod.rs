@@ -3,10 +3,12 @@
 //! [`Settings::decide`] only reads, so a dry run lists the same changes that [`Settings::write`] makes.
 
 mod configuration;
+mod home;
 mod inert;
 mod inherited;
 mod marked;
 mod recovery;
+mod saved;
 mod view;
 
 use std::collections::BTreeMap;
@@ -16,29 +18,33 @@ use anyhow::{Result, ensure};
 use pgreel_base::{if_there, refused};
 use pgreel_repo::backup::Node;
 
+pub(super) use home::Home;
 pub use marked::forget_recovery;
 pub(super) use marked::{end_inertness, is_inert};
 
 use super::destination::{Destination, ensure_replaceable};
 use super::{Action, Job, Purpose};
 use crate::conf;
-use crate::datadir::replace_file;
+use crate::datadir::resolve;
 use crate::text::server_command;
 use crate::wal_settings::WalSettings;
 use configuration::Configuration;
 use marked::Group;
 use view::View;
 
-/// For a backup whose own lived outside the data directory, as on Debian. They let only this host's users in.
+/// For a backup that lacks the original's, which lay outside the data directory. They let only this host's users in.
 const STAND_INS: [(&str, &str, &str); 3] = [
     ("config_file", conf::MAIN, "listen_addresses = ''\n"),
     ("hba_file", "pg_hba.conf", "local all all peer\nlocal replication all peer\n"),
     ("ident_file", "pg_ident.conf", ""),
 ];
 
-pub(super) struct Settings {
+pub(super) struct Settings<'a> {
+    home: &'a Home,
     /// The new content of each file that changes.
     files: BTreeMap<PathBuf, Vec<u8>>,
+    /// What each setting ends up as.
+    pub values: BTreeMap<String, Vec<u8>>,
     pub changes: Vec<String>,
 }
 
@@ -51,16 +57,26 @@ struct Draft<'a> {
     values: BTreeMap<String, Vec<u8>>,
     /// What is added to `postgresql.auto.conf`.
     added: Vec<(Group, String, Vec<u8>)>,
+    /// Those among them that only bring the backup's files up to date, or in line with this host.
+    fitted: Vec<&'static str>,
     changes: Vec<String>,
 }
 
-impl Settings {
+impl<'a> Settings<'a> {
     /// The server of a copy that `is_sealed` starts with no recovery.
-    pub(super) fn decide(job: &Job, destination: &Destination, is_sealed: bool) -> Result<Settings> {
-        let view = View { backup: job.backup, destination };
-        let Configuration { values, edited: mut files, turned_off, overrides } =
+    pub(super) fn decide(
+        job: &Job,
+        destination: &Destination,
+        home: &'a Home,
+        is_sealed: bool,
+    ) -> Result<Self> {
+        let view = View { backup: job.backup, destination, home };
+        let Configuration { values, edited, turned_off, overrides } =
             Configuration::read(&view, job.purpose())?;
-        let mut draft = Draft { job, is_sealed, view: &view, values, added: Vec::new(), changes: Vec::new() };
+        let mut files = home.files.clone();
+        files.extend(edited);
+        let (added, fitted, changes) = (Vec::new(), Vec::new(), home.changes.clone());
+        let mut draft = Draft { job, is_sealed, view: &view, values, added, fitted, changes };
         if !turned_off.is_empty() {
             draft
                 .changes
@@ -72,16 +88,16 @@ impl Settings {
         draft.take_choices()?;
         for (setting, name, content) in STAND_INS {
             let path = destination.root.join(name);
-            let is_elsewhere = draft.is_set(setting) || (name == conf::MAIN && view.main_file() != path);
+            let is_elsewhere = draft.is_set(setting)
+                || home.forwarded_logins.contains(&setting)
+                || (name == conf::MAIN && view.main_file() != path);
             if !is_elsewhere && !view.has(&path) {
                 files.insert(
                     path,
                     format!("# Written by pgreel restore, since the backup has no such file.\n{content}")
                         .into(),
                 );
-                draft
-                    .changes
-                    .push(format!("wrote a minimal {name}, since the original is not in the data directory"));
+                draft.changes.push(format!("wrote a minimal {name}, since the backup has none"));
             }
         }
 
@@ -89,7 +105,7 @@ impl Settings {
         if job.purpose() == Purpose::Replacement {
             draft.ensure_archiving();
         }
-        if !destination.has_own_settings() {
+        if !view.has_live_settings() {
             draft.follow_the_wal()?;
         }
         if !is_sealed {
@@ -100,12 +116,16 @@ impl Settings {
             inert::configure(&mut draft);
         }
 
+        let main = resolve(&view.main_file());
+        if home.files.contains_key(&main) || !view.has(&main) {
+            draft.move_fitted_into(&main, &mut files);
+        }
         let auto = files.entry(destination.root.join(conf::AUTO)).or_default();
         marked::append(auto, &draft.added);
         files.keys().try_for_each(|path| ensure_replaceable(path))?;
         let signal = if job.request.role.standby { "standby.signal" } else { "recovery.signal" };
         files.extend((!is_sealed).then(|| (destination.root.join(signal), Vec::new())));
-        Ok(Settings { files, changes: draft.changes })
+        Ok(Settings { home, files, values: draft.values, changes: draft.changes })
     }
 
     /// Takes the settings files out of the directory until they are written. No server starts there meanwhile, unless
@@ -121,7 +141,7 @@ impl Settings {
     }
 
     pub(super) fn write(&self) -> Result<()> {
-        self.files.iter().try_for_each(|(path, content)| replace_file(path, content))
+        self.home.write(&self.files)
     }
 }
 
@@ -158,6 +178,24 @@ impl Draft<'_> {
         }
     }
 
+    fn fit(&mut self, name: &'static str, value: impl Into<Vec<u8>>, change: impl Into<String>) {
+        self.fitted.extend((!self.is_chosen(name)).then_some(name));
+        self.change(Group::Lasting, name, value, change);
+    }
+
+    /// In `postgresql.auto.conf` they would outrank whatever the operator writes into the main file, for ever.
+    fn move_fitted_into(&mut self, main: &Path, files: &mut BTreeMap<PathBuf, Vec<u8>>) {
+        let auto = files.get(&self.view.destination.root.join(conf::AUTO)).cloned().unwrap_or_default();
+        let is_moved = |(group, name, _): &mut (Group, String, Vec<u8>)| {
+            *group == Group::Lasting
+                && self.fitted.contains(&name.as_str())
+                && conf::value_in(&auto, name).is_none()
+        };
+        if let Some(content) = files.get_mut(main) {
+            marked::append(content, &self.added.extract_if(.., is_moved).collect::<Vec<_>>());
+        }
+    }
+
     fn take_choices(&mut self) -> Result<()> {
         let role = &self.job.request.role;
         for (name, value) in &role.settings {
@@ -165,7 +203,7 @@ impl Draft<'_> {
                 || name.starts_with(marked::PREFIX)
                 || ["restore_command", "recovery_end_command", "data_directory", "config_file"]
                     .contains(&name.as_str())
-                || configuration::INCLUDES.contains(&name.as_str());
+                || conf::INCLUDES.contains(&name.as_str());
             ensure!(
                 !is_ours,
                 refused!("--set cannot give {name}").with_hint("DIR says where the copy is, and --time, --timeline, --action and their like how it recovers.")
@@ -209,19 +247,7 @@ impl Draft<'_> {
             .find(|path| *path != Path::new("") && !self.view.has(&root.join(path)));
         if let Some(path) = absent.filter(|_| self.is_on("ssl") == Some(true)) {
             let change = format!("turned ssl off, since {} is absent or unreadable", path.display());
-            self.change(Group::Lasting, "ssl", "off", change);
-        }
-
-        let sockets = conf::items(self.value("unix_socket_directories")).into_iter().map(conf::item_text);
-        for folder in sockets
-            .filter(|folder| folder.starts_with(b"/"))
-            .map(super::path_of)
-            .filter(|path| !path.is_dir())
-        {
-            tracing::warn!(
-                "the server needs {} for its socket, and this host lacks it. Make it, or give --set unix_socket_directories=/tmp",
-                folder.display()
-            );
+            self.fit("ssl", "off", change);
         }
 
         // A session can have turned this on for itself, and recovery panics without it.
@@ -267,12 +293,7 @@ impl Draft<'_> {
                 _ => b"off",
             };
             if !configured.eq_ignore_ascii_case(logged.as_bytes()) {
-                self.change(
-                    Group::Lasting,
-                    name,
-                    logged,
-                    format!("set {name} to {logged}, as the WAL has it"),
-                );
+                self.fit(name, logged, format!("set {name} to {logged}, as the WAL has it"));
             }
         }
         Ok(())
@@ -289,10 +310,7 @@ impl Draft<'_> {
             }
             // Prepared transactions need their room with or without queries, and outlast recovery.
             let is_for_queries = name != "max_prepared_transactions";
-            if is_for_queries
-                && self.is_sealed
-                && (self.is_chosen(name) || self.view.destination.has_own_settings())
-            {
+            if is_for_queries && self.is_sealed && (self.is_chosen(name) || self.view.has_live_settings()) {
                 continue;
             }
             if self.is_chosen(name) {
@@ -303,16 +321,11 @@ impl Draft<'_> {
                     )
                     .with_hint("lower it once the server has promoted.")
                 );
-            } else if is_for_queries && self.view.destination.has_own_settings() {
+            } else if is_for_queries && self.view.has_live_settings() {
                 let change = format!("raised {name} to {needed} until recovery ends, as the WAL requires");
                 self.change(Group::Recovery, name, needed.to_string(), change);
             } else {
-                self.change(
-                    Group::Lasting,
-                    name,
-                    needed.to_string(),
-                    format!("raised {name} to {needed}, as the WAL requires"),
-                );
+                self.fit(name, needed.to_string(), format!("raised {name} to {needed}, as the WAL requires"));
             }
         }
         Ok(())

@@ -10,23 +10,37 @@ use pgreel_repo::backup::Node;
 use pgreel_snapshot::Snapshot;
 use rustix::fs::{Access, access};
 
+use super::home::Home;
+use super::saved::LONGEST;
 use crate::conf;
+use crate::datadir::resolve;
+use crate::outside::is_included_by_folder;
 use crate::restore::destination::Destination;
-
-/// No settings file is nearly this long.
-const LONGEST: u64 = 64 << 20;
 
 /// All paths are absolute.
 pub(super) struct View<'a> {
     pub backup: &'a Snapshot,
     pub destination: &'a Destination,
+    pub home: &'a Home,
 }
 
 impl View<'_> {
     /// The `postgresql.conf` that the server will start with.
     pub(super) fn main_file(&self) -> PathBuf {
-        let outside = self.destination.config_file().filter(|path| self.has(path));
-        outside.map_or_else(|| self.destination.root.join(conf::MAIN), Path::to_owned)
+        let last = self.destination.config_file().filter(|path| self.has(path));
+        let named = self.home.main.as_deref().or(last);
+        named.map_or_else(|| self.destination.root.join(conf::MAIN), Path::to_owned)
+    }
+
+    /// Whether the settings are of the present, and not of the backup's time.
+    pub(super) fn has_live_settings(&self) -> bool {
+        self.home.is_hosts
+            || (self.destination.has_own_settings() && self.planned(&self.main_file()).is_none())
+    }
+
+    /// What is written at this path in the place of a file from outside the original's data directory.
+    fn planned(&self, path: &Path) -> Option<&Vec<u8>> {
+        self.home.files.get(&resolve(path))
     }
 
     /// What the backup will put at this path.
@@ -42,19 +56,28 @@ impl View<'_> {
     }
 
     pub(super) fn has(&self, path: &Path) -> bool {
-        self.laid_down(path).is_some() || (self.stays(path) && access(path, Access::READ_OK).is_ok())
+        self.planned(path).is_some()
+            || self.home.folders.contains(&resolve(path))
+            || self.laid_down(path).is_some()
+            || (self.stays(path) && access(path, Access::READ_OK).is_ok())
     }
 
     /// Whether the file is this directory's alone, with no link on the way, and can be replaced.
     pub(super) fn may_edit(&self, path: &Path) -> bool {
+        if self.planned(path).is_some() {
+            return true;
+        }
         let Some(inside) = self.destination.inside(path) else { return false };
         let root = &self.destination.root;
-        let is_plain = crate::datadir::resolve(path) == root.join(inside);
+        let is_plain = resolve(path) == root.join(inside);
         let is_writable = path.parent().is_some_and(|folder| access(folder, Access::WRITE_OK).is_ok());
         self.laid_down(path).is_some() || (is_plain && is_writable)
     }
 
     pub(super) fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        if let Some(content) = self.planned(path) {
+            return Ok(Some(content.clone()));
+        }
         match self.laid_down(path) {
             Some(Node::File { size, map }) => {
                 ensure!(*size < LONGEST, refused!("{} is too long for a settings file", path.display()));
@@ -79,7 +102,9 @@ impl View<'_> {
                 names.insert(entry?.file_name());
             }
         }
-        names.retain(|name| name.as_bytes().ends_with(b".conf") && !name.as_bytes().starts_with(b"."));
+        let planned = self.home.files.keys().filter(|path| path.parent() == Some(&resolve(folder)));
+        names.extend(planned.filter_map(|path| path.file_name().map(ToOwned::to_owned)));
+        names.retain(|name| is_included_by_folder(name.as_ref()));
         Ok(names.iter().map(|name| folder.join(name)).collect())
     }
 }

@@ -1,0 +1,448 @@
+//! Where the copy's settings live: in its directory, or outside it as on Debian.
+//!
+//! | This host has | The copy gets |
+//! |---|---|
+//! | Settings that name the directory | Those. The backup's replace them only on request |
+//! | None where the original's were, and the copy takes the original's place | The backup's, put back there |
+//! | Anything else | The backup's, inside the directory |
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use pgreel_base::refused;
+use pgreel_wal::Major;
+
+use super::saved::{self, Move, Saved, meaning};
+use crate::datadir::{replace_file, resolve};
+use crate::outside::{self, Found, Syntax, ThisHost};
+use crate::restore::destination::{Destination, can_write_into};
+use crate::restore::{Job, OutsideSettings, Purpose, path_of};
+use crate::{conf, debian};
+
+#[derive(Default)]
+pub(in crate::restore) struct Home {
+    /// The main file, if it lies outside the directory.
+    pub main: Option<PathBuf>,
+    /// Whether that is this host's own, which nothing here changes.
+    pub is_hosts: bool,
+    /// Whether the directory gets a `postgresql.conf` that only leads to it.
+    pub is_forwarded: bool,
+    /// The settings for which that file names a file of logins.
+    pub(super) forwarded_logins: Vec<&'static str>,
+    /// The files to be written, by paths without links.
+    pub(super) files: BTreeMap<PathBuf, Vec<u8>>,
+    /// The folders to be made outside the directory.
+    pub(super) folders: BTreeSet<PathBuf>,
+    /// Of the files and folders outside the directory.
+    modes: BTreeMap<PathBuf, u32>,
+    /// Files of the original that the copy has its own version of.
+    pub(super) superseded: Vec<PathBuf>,
+    pub(super) changes: Vec<String>,
+}
+
+struct Chooser<'a> {
+    job: &'a Job<'a>,
+    destination: &'a Destination,
+    major: Major,
+    home: Home,
+}
+
+impl Home {
+    /// Only reads.
+    pub(in crate::restore) fn choose(job: &Job, destination: &Destination) -> Result<Home> {
+        let saved = Saved::of(job.backup)?;
+        let mut chooser =
+            Chooser { job, destination, major: job.backup.control.major(), home: Home::default() };
+        let (hosts, choice) = (chooser.hosts_main(saved.as_ref()), job.request.placement.outside_settings);
+        let whole = saved.as_ref().filter(|saved| saved.has_main());
+        ensure!(
+            choice != Some(OutsideSettings::Replace) || whole.is_some(),
+            refused!("backup {} has no postgresql.conf from outside its data directory", job.plan.backup.id)
+                .with_hint("leave --outside-settings out.")
+        );
+        match (hosts, whole) {
+            (Some(main), Some(saved)) if choice == Some(OutsideSettings::Replace) => {
+                chooser.replace(saved, &main)?
+            }
+            (Some(main), _) => chooser.keep(whole, main)?,
+            (None, Some(saved)) if chooser.may_put_back(saved) => {
+                chooser.put_back(saved, &saved.index.config_file)
+            }
+            (None, _) => saved.iter().try_for_each(|saved| chooser.bring_inside(saved))?,
+        }
+        if chooser.home.main.is_some() {
+            chooser.forward(whole)?;
+        }
+        Ok(chooser.home)
+    }
+
+    /// The name under which Debian's programs know the copy.
+    pub(in crate::restore) fn debian_cluster(&self, major: Major) -> Option<&str> {
+        debian::cluster_name(self.main.as_deref()?, major)
+    }
+
+    /// Writes the final content of the [`files`](Home::files), among others.
+    pub(super) fn write(&self, files: &BTreeMap<PathBuf, Vec<u8>>) -> Result<()> {
+        self.folders.iter().try_for_each(|folder| self.make_folder(folder))?;
+        // What is replaced has its copy by then. The main file goes last, since with it the folder counts as the host's.
+        let main = self.main.as_deref().map(resolve);
+        let mut paths: Vec<&PathBuf> = files.keys().collect();
+        paths.sort_by_cached_key(|&path| (Some(path) == main.as_ref(), path.exists()));
+        for path in paths {
+            let (is_new, folder) = (!path.exists(), path.parent().unwrap_or(path));
+            match self.modes.get(path) {
+                Some(_) => self.make_folder(folder)?,
+                None => crate::restore::destination::make_folder(folder)?,
+            }
+            replace_file(path, &files[path])?;
+            if let Some(&mode) = self.modes.get(path).filter(|_| is_new) {
+                hand_over(path, mode)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn make_folder(&self, folder: &Path) -> Result<()> {
+        let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
+        self.make_folder(parent)?;
+        fs_err::create_dir(folder)?;
+        hand_over(folder, self.modes.get(folder).map_or(0o755, |mode| mode | 0o700))?;
+        Ok(pgreel_base::sync_folder(parent)?)
+    }
+}
+
+/// What root makes belongs to the owner of its folder, who on Debian is the server's user.
+fn hand_over(path: &Path, mode: u32) -> Result<()> {
+    if rustix::process::geteuid().is_root() {
+        let folder = fs_err::metadata(path.parent().unwrap_or(path))?;
+        std::os::unix::fs::chown(path, Some(folder.uid()), Some(folder.gid()))
+            .with_context(|| format!("cannot give {} to the owner of its folder", path.display()))?;
+    }
+    Ok(fs_err::set_permissions(path, Permissions::from_mode(mode & 0o777))?)
+}
+
+impl Chooser<'_> {
+    fn root(&self) -> &Path {
+        &self.destination.root
+    }
+
+    fn is_outside(&self, path: &Path) -> bool {
+        self.destination.inside(path).is_none()
+    }
+
+    fn is_in_originals_place(&self, saved: &Saved) -> bool {
+        resolve(&saved.index.data_directory) == self.root()
+    }
+
+    /// The main file outside the directory with which this host starts a server there.
+    fn hosts_main(&self, saved: Option<&Saved>) -> Option<PathBuf> {
+        if let Some(last) = self.destination.config_file().filter(|path| std::fs::File::open(path).is_ok()) {
+            return self.is_outside(last).then(|| last.to_owned());
+        }
+        let own = self.own_main().filter(|_| self.destination.has_own_settings());
+        let forwarded = own.and_then(|content| outside::forwarded_to(&content));
+        let original = saved.filter(|saved| saved.has_main());
+        let is_for_root = |main: &PathBuf| {
+            let mut found = Found::default();
+            found.take(&mut ThisHost, main, Syntax::Settings);
+            match found.values.get("data_directory") {
+                Some(directory) => resolve(&path_of(directory)) == self.root(),
+                None if !found.files.contains_key(main) => false,
+                None if forwarded.as_ref() == Some(main) => !self.destination.was_copied(),
+                None => {
+                    original.is_some_and(|it| it.index.config_file == *main && self.is_in_originals_place(it))
+                }
+            }
+        };
+        let likely = [forwarded.clone(), original.map(|saved| saved.index.config_file.clone())];
+        let candidates = likely.into_iter().flatten().chain(debian::main_files(self.major));
+        candidates.filter(|main| self.is_outside(main)).find(is_for_root)
+    }
+
+    fn own_main(&self) -> Option<Vec<u8>> {
+        std::fs::read(self.root().join(conf::MAIN)).ok()
+    }
+
+    /// Whether an old copy's server ran with a `postgresql.conf` in its directory.
+    fn has_settings_inside(&self) -> bool {
+        self.destination.has_own_settings()
+            && self.destination.config_file().is_none_or(|path| !self.is_outside(path))
+            && self.own_main().is_some_and(|content| outside::forwarded_to(&content).is_none())
+    }
+
+    fn may_put_back(&self, saved: &Saved) -> bool {
+        let main = &saved.index.config_file;
+        let takes_over = match debian::cluster_name(main, self.major) {
+            Some(_) => {
+                debian::is_in_use()
+                    && (self.is_in_originals_place(saved) || self.job.purpose() == Purpose::Replacement)
+            }
+            // A backup must not be able to make root write wherever it says.
+            None => self.is_in_originals_place(saved) && !rustix::process::geteuid().is_root(),
+        };
+        takes_over
+            && self.job.request.placement.outside_settings != Some(OutsideSettings::Keep)
+            && self.job.databases.is_none()
+            && !self.has_settings_inside()
+            && self.is_outside(main)
+            && main.symlink_metadata().is_err()
+            && can_write_into(saved.folder())
+    }
+
+    fn to_folder<'a>(&'a self, saved: &'a Saved, main: &'a Path) -> Move<'a> {
+        Move { saved, root: self.root(), folder: main.parent(), trusts_host: true }
+    }
+
+    /// The backup's files as they are to be beside `main`, each with its syntax and mode.
+    fn for_folder(&self, saved: &Saved, main: &Path) -> BTreeMap<PathBuf, (Vec<u8>, Syntax, u32)> {
+        let moved = self.to_folder(saved, main);
+        let mut files = BTreeMap::new();
+        for file in &saved.index.files {
+            let login_file = saved.login_files().into_iter().find(|(.., path)| *path == file.path);
+            let place = match (moved.place(&file.path), login_file) {
+                _ if file.path == saved.index.config_file => main.to_owned(),
+                (Some(place), _) if file.path.starts_with(saved.folder()) => place,
+                (None, Some((_, name, _))) => main.with_file_name(name),
+                _ => continue,
+            };
+            let content =
+                moved.rewrite(saved.content(&file.path).unwrap_or_default(), file.syntax, &file.path, &place);
+            files.insert(place, (content, file.syntax, file.mode));
+        }
+        files
+    }
+
+    fn plan_outside(&mut self, path: &Path, content: Vec<u8>, mode: u32) {
+        self.home.modes.insert(resolve(path), mode);
+        self.home.files.insert(resolve(path), content);
+    }
+
+    fn plan_folders(&mut self, saved: &Saved, main: &Path) {
+        for folder in saved.index.folders.iter().filter(|folder| folder.path.starts_with(saved.folder())) {
+            if let Some(place) = self.to_folder(saved, main).place(&folder.path) {
+                self.home.modes.insert(resolve(&place), folder.mode);
+                self.home.folders.insert(resolve(&place));
+            }
+        }
+    }
+
+    /// A file that is there already stays, unless it is to be replaced.
+    fn put_back(&mut self, saved: &Saved, main: &Path) {
+        let replaces = self.job.request.placement.outside_settings == Some(OutsideSettings::Replace);
+        let suffix = jiff::Timestamp::now().strftime("before-restore-%Y%m%dT%H%M%S%.6fZ").to_string();
+        let folder = main.parent().unwrap_or(main).display();
+        self.home.changes.push(format!("put the backup's settings into {folder}"));
+        self.plan_folders(saved, main);
+        for (path, (content, syntax, mode)) in self.for_folder(saved, main) {
+            let is_environment = path == main.with_file_name(debian::ENVIRONMENT);
+            if path.exists() {
+                let old = std::fs::read(&path).ok();
+                // The host's has the secrets that the backup's lacks.
+                if !replaces || is_environment {
+                    if !is_environment
+                        && old.is_none_or(|old| meaning(&old, syntax) != meaning(&content, syntax))
+                    {
+                        self.home
+                            .changes
+                            .push(format!("kept {}, which differs from the backup's", path.display()));
+                    }
+                    continue;
+                }
+                if let Some(old) = old.filter(|old| *old != content) {
+                    self.plan_outside(&path.with_added_extension(&suffix), old, 0o600);
+                    self.home
+                        .changes
+                        .push(format!("replaced {}, and kept it as *.before-restore-*", path.display()));
+                }
+            } else if is_environment && !debian::withheld_in(&content).is_empty() {
+                let names = debian::withheld_in(&content).join(", ");
+                tracing::warn!(
+                    "set {names} again in {}. A backup holds no variable that may be secret",
+                    path.display()
+                );
+            }
+            self.plan_outside(&path, content, mode);
+        }
+        self.home.main = Some(main.to_owned());
+    }
+
+    fn replace(&mut self, saved: &Saved, main: &Path) -> Result<()> {
+        for path in self.for_folder(saved, main).keys().map(|path| resolve(path)) {
+            let is_readable = !path.exists() || std::fs::File::open(&path).is_ok();
+            ensure!(
+                is_readable && can_write_into(path.parent().unwrap_or(&path)),
+                refused!(
+                    "cannot replace {}: this user may not read it, or write into its folder",
+                    path.display()
+                )
+                .with_hint(
+                    "give the folder and its files to the server's user, or leave --outside-settings out."
+                )
+            );
+        }
+        self.put_back(saved, main);
+        Ok(())
+    }
+
+    fn keep(&mut self, saved: Option<&Saved>, main: PathBuf) -> Result<()> {
+        let folder = main.parent().unwrap_or(&main);
+        let mut differing = Vec::new();
+        for (path, (content, syntax, mode)) in
+            saved.map(|saved| self.for_folder(saved, &main)).unwrap_or_default()
+        {
+            let name = path.strip_prefix(folder).unwrap_or(&path).to_owned();
+            let hosts = std::fs::read(&path).ok();
+            if name == Path::new(debian::ENVIRONMENT)
+                || hosts.as_ref().is_some_and(|it| meaning(it, syntax) == meaning(&content, syntax))
+            {
+                continue;
+            }
+            if name == Path::new("pg_hba.conf") {
+                match hosts {
+                    Some(hosts) => self.ensure_logins_are_not_lost(&path, &hosts, &content)?,
+                    // No server starts without it.
+                    None if path.symlink_metadata().is_err() && self.may_add_to(folder) => {
+                        self.home.changes.push(format!("put the backup's {} back", path.display()));
+                        self.plan_outside(&path, content, mode);
+                        continue;
+                    }
+                    None => {}
+                }
+            }
+            self.home.files.insert(self.root().join(outside::FOLDER).join(&name), content);
+            differing.push(name.display().to_string());
+        }
+
+        let kept = format!("kept this host's settings in {}", folder.display());
+        if differing.is_empty() {
+            self.home.changes.push(kept);
+        } else {
+            let (names, copies) = (differing.join(", "), self.root().join(outside::FOLDER));
+            self.home
+                .changes
+                .push(format!("{kept}. The backup has another {names}: see {}", copies.display()));
+            // In place, the settings have merely moved on since the backup.
+            if !self.destination.has_own_settings() && self.job.request.placement.outside_settings.is_none() {
+                let warning = refused!(
+                    "the server will use this host's {names} in {}, and not the backup's",
+                    folder.display()
+                )
+                .with_hint(
+                    "to get the backup's, run this restore again with --delta --outside-settings replace.",
+                );
+                tracing::warn!("{warning}");
+            }
+        }
+        (self.home.main, self.home.is_hosts) = (Some(main), true);
+        Ok(())
+    }
+
+    fn may_add_to(&self, folder: &Path) -> bool {
+        self.job.request.placement.outside_settings.is_none() && can_write_into(folder)
+    }
+
+    /// Installing PostgreSQL makes a cluster, whose settings are easily left behind when its directory is cleared.
+    fn ensure_logins_are_not_lost(&self, path: &Path, hosts: &[u8], backups: &[u8]) -> Result<()> {
+        let request = &self.job.request;
+        let takes_over =
+            request.role.archive && !request.role.standby && !self.destination.has_own_settings();
+        let is_lost = has_only_first_rules(hosts) && !has_only_first_rules(backups);
+        ensure!(
+            !(takes_over && is_lost && request.placement.outside_settings.is_none()),
+            refused!("{} has only the rules of a new cluster, and the backup has others", path.display())
+                .with_kind(pgreel_base::ErrorKind::Ambiguous)
+                .with_detail("With this host's settings, the original's clients may not be able to log in.")
+                .with_hint("add `--outside-settings replace` to take the backup's settings, or `--outside-settings keep`.")
+        );
+        Ok(())
+    }
+
+    fn bring_inside(&mut self, saved: &Saved) -> Result<()> {
+        if self.has_settings_inside() {
+            return Ok(());
+        }
+        // Beside the original's own `postgresql.conf`, the files of this host are another cluster's.
+        let trusts_host = !saved.has_main() && self.job.purpose() == Purpose::Replacement;
+        let root = self.root().to_owned();
+        let moved = Move { saved, root: &root, folder: None, trusts_host };
+        let main = ("config_file", conf::MAIN, saved.index.config_file.as_path());
+        let mut taken = Vec::new();
+        for (_, name, path) in [main].into_iter().chain(saved.login_files()) {
+            let (place, syntax) =
+                (root.join(name), if name == conf::MAIN { Syntax::Settings } else { Syntax::Logins });
+            let (content, from) = match saved.content(path) {
+                Some(_) if moved.place(path).is_some() => continue,
+                Some(content) => (content.to_vec(), path.to_owned()),
+                None => match saved::read(self.job.backup, name)? {
+                    Some(content) => (content, saved.index.data_directory.join(name)),
+                    None => continue,
+                },
+            };
+            let is_saved = saved.content(path).is_some();
+            self.home.superseded.extend(is_saved.then(|| path.to_owned()));
+            let rewritten = moved.rewrite(&content, syntax, &from, &place);
+            if (is_saved || rewritten != content) && self.may_write_inside(&place) {
+                self.home.files.insert(place, rewritten);
+                taken.push(name);
+            }
+        }
+        if !taken.is_empty() {
+            let names = taken.join(", ");
+            self.home
+                .changes
+                .push(format!("wrote {names} from the original's files outside its data directory"));
+        }
+        Ok(())
+    }
+
+    /// An old copy keeps its own files.
+    fn may_write_inside(&self, path: &Path) -> bool {
+        let is_forwarding =
+            || std::fs::read(path).is_ok_and(|content| outside::forwarded_to(&content).is_some());
+        !self.destination.has_own_settings() || path.symlink_metadata().is_err() || is_forwarding()
+    }
+
+    /// Lets `pg_ctl` and `--start` find the settings too.
+    fn forward(&mut self, saved: Option<&Saved>) -> Result<()> {
+        let (Some(main), place) = (self.home.main.clone(), self.root().join(conf::MAIN)) else {
+            return Ok(());
+        };
+        let in_backup = saved::read(self.job.backup, conf::MAIN)?;
+        let was_in_use =
+            saved.is_none() && in_backup.is_some_and(|content| outside::forwarded_to(&content).is_none());
+        let is_as_before = self.destination.config_file() == Some(&main);
+        if was_in_use || is_as_before || !self.may_write_inside(&place) {
+            return Ok(());
+        }
+        let mut logins = Vec::new();
+        for (number, (setting, name)) in
+            [("hba_file", "pg_hba.conf"), ("ident_file", "pg_ident.conf")].into_iter().enumerate()
+        {
+            let original =
+                saved.and_then(|saved| self.to_folder(saved, &main).place(saved.login_files()[number].2));
+            let path = original.unwrap_or_else(|| main.with_file_name(name));
+            if self.is_outside(&path) && (path.exists() || self.home.files.contains_key(&resolve(&path))) {
+                self.home.forwarded_logins.push(setting);
+                logins.push((setting, path));
+            }
+        }
+        self.home.files.insert(place, outside::forwarding_file(&main, &logins));
+        self.home.is_forwarded = true;
+        Ok(())
+    }
+}
+
+/// Whether a `pg_hba.conf` is as `pg_createcluster` writes it.
+fn has_only_first_rules(content: &[u8]) -> bool {
+    const FIRST_RULES: &str = "local all postgres peer
+        local all all peer
+        host all all 127.0.0.1/32 scram-sha-256
+        host all all ::1/128 scram-sha-256
+        local replication all peer
+        host replication all 127.0.0.1/32 scram-sha-256
+        host replication all ::1/128 scram-sha-256";
+    meaning(content, Syntax::Logins) == meaning(FIRST_RULES.as_bytes(), Syntax::Logins)
+}
