@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
-use pgreel_base::if_there;
+use anyhow::{Context, Result, bail};
+use pgreel_base::{if_there, refused};
 use pgreel_datadir::{ControlError, ControlFile};
 use pgreel_repo::wal::StoredFile;
 use pgreel_repo::{Identity, SystemId};
@@ -21,7 +21,13 @@ pub(crate) fn read_control(directory: &Path) -> Result<Option<ControlFile>> {
     let context = || format!("cannot read {}", path.display());
     let mut torn_reads = 0;
     loop {
-        let Some(bytes) = if_there(fs::read(&path)).with_context(context)? else { return Ok(None) };
+        let bytes = match if_there(fs::read(&path)) {
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                bail!(refused!("{}: {error}", context()).with_hint("run pgreel as the server's user."))
+            }
+            read => read.with_context(context)?,
+        };
+        let Some(bytes) = bytes else { return Ok(None) };
         match ControlFile::parse(&bytes) {
             // A running server rewrites the file in place.
             Err(ControlError::Crc) if torn_reads < 5 => torn_reads += 1,

@@ -67,6 +67,7 @@ fn a_file_that_cannot_be_read_is_named_with_the_way_out() {
     fs::set_permissions(&lost, Permissions::from_mode(0o000)).unwrap();
     pgreel.run(["backup"]).code(1).stderr_has("lost+found").stderr_has("--pgdata");
     repo.backup(&server, &direct);
+    pgreel.run(["backup", "--pgdata", lost.to_str().unwrap()]).code(1).stderr_has("as the server's user");
     fs::remove_dir(lost).unwrap();
 
     write(server.data_dir().join("roots.bak"), "x");

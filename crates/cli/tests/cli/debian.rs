@@ -54,6 +54,8 @@ impl Host {
             ("apps", "# Those that may.\nshop, \"back up\"\n"),
             ("conf.d/memory.conf", "work_mem = 7MB"),
             ("../../site.conf", "temp_buffers = 3MB\n"),
+            // No client that asks for UTF-8 can be shown this one.
+            ("conf.d/latin1.conf", "event_source = 'caf\\351'\n"),
             ("start.conf", "auto\n"),
             (
                 "environment",
@@ -218,6 +220,9 @@ fn the_settings_of_a_new_installation_are_replaced_only_on_request() {
     fs::write(host.etc.join("pg_hba.conf"), FIRST_RULES).unwrap();
     let before = host.settings_files();
 
+    let stranger = Cluster::builder(&host.postgres).checksums(false).create();
+    let refusal = host.pgreel().run(["restore", stranger.data_dir().to_str().unwrap(), "--archive"]).code(1);
+    assert!(!refusal.stderr_has("holds another cluster").stderr.contains("--delta"));
     let refusal = host.pgreel().run(["restore", &host.data, "--archive"]).code(1);
     refusal.stderr_has("only the rules of a new cluster").stderr_has("--outside-settings replace");
     assert!(!Path::new(&host.data).exists());

@@ -23,7 +23,11 @@ fn what_the_host_lacks_is_said_first_and_stops_only_a_start() {
     let sound = "--set=shared_preload_libraries=$libdir/plpgsql.so";
     for (args, lack, stops) in [
         (&[][..], "the library $libdir/absent, which shared_preload_libraries names", true),
-        (&[sound, "--set=lc_monetary=xx_YY.UTF-8"], "\"lc_monetary\": \"xx_YY.UTF-8\"", true),
+        (
+            &[sound, "--set=lc_monetary=xx_YY.UTF-8"],
+            "asks for: invalid value for parameter \"lc_monetary\"",
+            true,
+        ),
         (&[sound, "--set=unix_socket_directories=/absent"], "/absent, which the server needs", true),
         (&[sound, "--set=huge_pages=on", "--set=shared_buffers=7TB"], "huge pages", true),
         (&[sound, "--set=shared_buffers=7TB"], "memory: shared_buffers is 7340032 MB", false),

@@ -60,9 +60,8 @@ pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<O
 }
 
 fn take_settings(session: &mut Connection, directory: &Path, intake: &Intake) -> Result<()> {
-    let sql = "select name, setting from pg_settings where name ~ '_file$|^data_directory$|^cluster_name$'";
-    let pair = |row: Vec<Option<String>>| row.first()?.clone().zip(row.get(1)?.clone());
-    let shown = Shown(session.query(sql, &[])?.into_iter().filter_map(pair).collect());
+    let sql = "select setting from pg_settings where name = $1";
+    let shown = Shown::one_by_one(|name| session.query_value(sql, &[name]).ok().flatten());
     let Some(paths) = shown.paths(intake) else { return Ok(()) };
     // A server in a container has other paths than this process.
     if datadir::resolve(&paths.data_directory) == datadir::resolve(directory) {
@@ -83,8 +82,10 @@ fn lift_time_limits(session: &mut Connection) -> Result<()> {
 }
 
 fn read_control(directory: &Path) -> Result<ControlFile> {
-    Ok(datadir::read_control(directory)?
-        .ok_or_else(|| refused!("{} is not a data directory", directory.display()))?)
+    Ok(datadir::read_control(directory)?.ok_or_else(|| {
+        refused!("{} is not a data directory", directory.display())
+            .with_hint("`show data_directory` names the server's.")
+    })?)
 }
 
 /// Ends the backup on the server, and takes in the label and the control file.

@@ -34,6 +34,17 @@ pub(super) struct Paths {
 }
 
 impl Shown {
+    pub(super) fn one_by_one(mut show: impl FnMut(&str) -> Option<String>) -> Shown {
+        let names = ["data_directory", "config_file", "hba_file", "ident_file", "cluster_name"];
+        Shown(
+            names
+                .into_iter()
+                .chain(CERTIFICATES)
+                .filter_map(|name| Some((name.into(), show(name)?)))
+                .collect(),
+        )
+    }
+
     pub(super) fn data_directory(&self) -> Option<&Path> {
         self.0.get("data_directory").map(Path::new)
     }

@@ -115,7 +115,12 @@ fn receive(run: &Run, server: &ConnInfo, session: &mut Replication, intake: &Int
         refused!("the server sent a control file that could not be restored: {error}")
             .with_hint("run the backup again: a server can send this file while it is rewriting it.")
     })?;
-    let shown = Shown(session.show_all()?.into_iter().collect());
+    // Asked for by name, a setting that the role may not see is an error in the server's log. But all of them cannot be
+    // had if one is in another encoding.
+    let shown = match session.show_all() {
+        Err(error) if error.sqlstate().is_some() => Shown::one_by_one(|name| session.show(name).ok()),
+        all => Shown(all?.into_iter().collect()),
+    };
     let local_directory =
         shown.data_directory().filter(|it| is_the_servers(it, &control)).map(Path::to_owned);
     if !skipped.is_empty() {

@@ -149,12 +149,13 @@ impl Host<'_> {
     fn refused_settings(&self, programs: &Programs) -> Option<Lack> {
         let ask = || {
             // It is private to this user, and goes away. A setting can hold a password.
-            let mut file = tempfile::NamedTempFile::new()?;
+            let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(std::env::temp_dir())?)?;
             let is_checked = |name: &str| !name.ends_with("_file") && name != "data_directory";
             for (name, value) in self.values.iter().filter(|(name, _)| is_checked(name)) {
                 file.write_all(&conf::line(name, value))?;
             }
             let mut postgres = programs.command("postgres");
+            postgres.current_dir("/");
             postgres.args([
                 "-C",
                 "port",
@@ -172,6 +173,7 @@ impl Host<'_> {
         let output = ask().inspect_err(|error| tracing::debug!("cannot check the settings: {error}")).ok()?;
         let log = String::from_utf8_lossy(&output.stderr);
         let faults = log.lines().filter_map(|line| line.strip_prefix("LOG:  "));
+        let faults = faults.filter(|fault| !fault.contains(conf::AUTO));
         let faults: Vec<&str> =
             faults.map(|fault| fault.split(" in file \"").next().unwrap_or(fault)).collect();
         (!output.status.success() && !faults.is_empty()).then(|| Lack {

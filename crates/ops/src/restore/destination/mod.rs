@@ -69,6 +69,14 @@ impl Destination {
             // `--database` takes no `--delta`, and all that an unfinished restore into an empty directory left is ours.
             let is_resumed =
                 job.databases.is_some() && Unfinished::read(&root)?.is_some_and(|it| it.added.is_none());
+            let owner = crate::clusters::owner_of(&root);
+            if let Some(owner) = owner.filter(|&owner| owner != system_id && !placement.delta) {
+                bail!(
+                    refused!("{} is not empty: it holds another cluster, {owner}", root.display()).with_hint(
+                        "choose an empty directory. If installing PostgreSQL made that cluster, remove it: on Debian with `pg_dropcluster`."
+                    )
+                );
+            }
             ensure!(
                 placement.delta || is_resumed,
                 refused!("{} is not empty", root.display()).with_hint(match job.databases {

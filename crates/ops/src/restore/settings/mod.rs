@@ -97,7 +97,7 @@ impl<'a> Settings<'a> {
                     format!("# Written by pgreel restore, since the backup has no such file.\n{content}")
                         .into(),
                 );
-                draft.changes.push(format!("wrote a minimal {name}, since the backup has none"));
+                draft.changes.push(format!("made a minimal {name}, since the backup has none"));
             }
         }
 
