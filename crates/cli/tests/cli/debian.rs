@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use pgreel_testkit::{Cluster, Pgreel, Postgres, Run, file_names, newest_with};
@@ -245,14 +245,12 @@ fn from_another_host_a_superuser_gets_the_settings_and_any_other_role_is_told() 
     let (host, mut server) = Host::new();
     server.sql(r#"create role "back up" login replication"#);
     let backup = |role: &str| {
-        // The server goes on in its directory under another name. pgreel finds a different one at that path, as it
-        // would on a standby's host.
+        // The directory's path now leads each process to its own working directory, so only the server finds its files.
         let away = format!("{}.away", host.data);
         fs::rename(&host.data, &away).unwrap();
-        fs::create_dir_all(format!("{}/global", host.data)).unwrap();
-        fs::copy(format!("{away}/global/pg_control"), format!("{}/global/pg_control", host.data)).unwrap();
+        symlink("/proc/self/cwd", &host.data).unwrap();
         let outcome = host.pgreel().server(&server).run(["backup", "-U", role]);
-        fs::remove_dir_all(&host.data).unwrap();
+        fs::remove_file(&host.data).unwrap();
         fs::rename(&away, &host.data).unwrap();
         outcome.success()
     };

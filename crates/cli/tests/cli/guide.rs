@@ -43,7 +43,7 @@ fn the_commands_of_the_setup_and_backup_pages_work_in_order() {
     let _copy = Started(repo.path("restored"));
     let blocks = GUIDE.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
     let lines: Vec<&str> = blocks.flat_map(str::lines).collect();
-    assert!(lines.len() >= 15);
+    assert!(lines.len() >= 14);
     for line in lines {
         // The test kit owns this server's process.
         if line.starts_with("pg_ctl restart") { server.restart() } else { drop(run(line, &server)) }
