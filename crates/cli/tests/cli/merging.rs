@@ -27,9 +27,15 @@ fn rounds_of_load_merge_and_expire_keep_every_backup_right() {
     let mut digests = Vec::new();
     for (round, load) in loads.into_iter().enumerate() {
         server.sql(load);
-        // A tiny memory makes it store pages, and read them back, in the middle of replay.
+        // With a tiny memory, pages wait in a file. Without that, they are stored and read back in the middle of replay.
         let backup = match round {
-            2 => repo.merge(&server, &["--memory", "1MB"]),
+            1 => repo.merge(&server, &["--memory", "1MB"]),
+            2 => {
+                server.sql("checkpoint");
+                server.archive_now();
+                let without_disk = repo.pgreel.env("TMPDIR", repo.path("absent"));
+                without_disk.run(["merge", "--json", "--memory", "1MB"]).success().json()["backup"].clone()
+            }
             3 => {
                 server.restart();
                 server.archive_now();

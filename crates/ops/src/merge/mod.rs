@@ -5,22 +5,25 @@
 
 mod overlay;
 mod pages;
+mod scratch;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use pgreel_base::Progress;
+use pgreel_base::{Progress, temporary};
 use pgreel_datadir::{BackupLabel, ControlFile};
 use pgreel_history::{AtGap, BackupEnd, BackupWal, Checkpoint, ClusterHistory, Goal, Plan};
 use pgreel_redo::{Handover, RedoError, Storage};
 use pgreel_repo::backup::{BackupId, BackupInfo, BackupKind, Manifest, Node};
 use pgreel_repo::{Cluster, Hold, Work};
-use pgreel_snapshot::Snapshot;
+use pgreel_snapshot::{CachedFiles, Snapshot};
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
 use crate::replay;
 use overlay::Overlay;
+use pages::Backing;
+use scratch::Scratch;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -30,7 +33,7 @@ pub struct Report {
     pub wal_bytes: u64,
 }
 
-/// `memory` is shared between replay and the pages that wait to be stored.
+/// `memory` is shared between replay, the pages that wait to be stored, and those that were read.
 pub fn merge(
     cluster: &Cluster,
     timeline: Option<Timeline>,
@@ -65,12 +68,16 @@ fn roll_forward(
     if let Some(reason) = survey.why_early() {
         tracing::warn!("the merge stops early: {reason}");
     }
-    pgreel_snapshot::read_back(cluster, &cluster.manifest(&parent.id)?, progress)?.ensure_sound()?;
-    let base = Snapshot::open(cluster, &parent.id)?;
+    let reading = match temporary::file() {
+        Ok(file) if cluster.repository().is_remote() => cluster.through(|it| it.stashing_in(file)),
+        _ => cluster.clone(),
+    };
+    pgreel_snapshot::read_back(&reading, &cluster.manifest(&parent.id)?, progress)?.ensure_sound()?;
+    let backing = backing(&reading, &parent.id, memory / 2)?;
     let (overlay, handover, checkpoint) = loop {
         let Some(checkpoint) = next else { return Ok(report) };
-        let overlay = Overlay::new(cluster, &base, memory / 2);
-        let options = replay::options(&base, memory / 2);
+        let overlay = Overlay::new(&backing);
+        let options = replay::options(&backing.stored.backup, memory / 2);
         match pgreel_redo::replay(&overlay, &options, |run| replay::hand_over(run, wal, checkpoint, progress))
         {
             Ok(handover) => break (overlay, handover, checkpoint),
@@ -126,6 +133,17 @@ fn roll_forward(
     let manifest = Manifest { info, entries };
     lease.while_held(|| cluster.publish(&manifest))?;
     Ok(Report { backup: Some(manifest.info), wal_bytes: checkpoint.redo.0 - parent.start_lsn.0, ..report })
+}
+
+/// Without a temporary file a merge still works, but may store a page more than once.
+fn backing(cluster: &Cluster, parent: &BackupId, memory: u64) -> Result<Backing> {
+    let file = temporary::file().ok();
+    // The disk may be the database's or the repository's, and must not be filled.
+    let room = file.as_ref().map_or(0, temporary::room_for) / 2;
+    Ok(Backing {
+        stored: CachedFiles::new(Snapshot::open(cluster, parent)?, memory / 4),
+        scratch: Scratch::new(memory / 4 * 3, file, room),
+    })
 }
 
 /// With these two, PostgreSQL takes the files for a backup of a standby that is consistent after the checkpoint.

@@ -6,46 +6,47 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
 
-use pgreel_base::{Result, lock, parallel};
+use pgreel_base::{Result, lock, parallel, temporary};
 use pgreel_datadir::{Layout, RelationPath};
 use pgreel_redo::{File, Storage};
-use pgreel_repo::Cluster;
-use pgreel_repo::backup::{Entry, Node, PAGE_SIZE};
+use pgreel_repo::backup::{Entry, Node};
 
 use super::pages::{Backing, Content};
-use pgreel_snapshot::Snapshot;
 
-#[derive(Clone)]
-enum Item {
+enum Item<'a> {
     /// A directory or a tablespace.
     Folder(Node),
-    File(Arc<Mutex<Content>>),
+    File(Arc<Mutex<Content<'a>>>),
+}
+
+impl<'a> Item<'a> {
+    fn file(content: Content<'a>) -> Item<'a> {
+        Item::File(Arc::new(Mutex::new(content)))
+    }
 }
 
 pub(super) struct Overlay<'a> {
-    backing: Backing<'a>,
+    backing: &'a Backing,
     layout: Layout,
-    items: Mutex<BTreeMap<Vec<u8>, Item>>,
-    /// Changed pages go into packs when there are this many.
-    most_changed: usize,
-    /// Held alone while they do, because a page cannot be read between leaving memory and its pack being stored.
+    items: Mutex<BTreeMap<Vec<u8>, Item<'a>>>,
+    /// Held alone while changed pages go into packs, because they cannot be read until their pack is stored.
     storing: RwLock<()>,
     stored_bytes: AtomicU64,
 }
 
 impl<'a> Overlay<'a> {
-    pub(super) fn new(cluster: &'a Cluster, base: &'a Snapshot, memory: u64) -> Overlay<'a> {
+    pub(super) fn new(backing: &'a Backing) -> Overlay<'a> {
+        let base = &backing.stored.backup;
         let item = |node: &Node| match node {
-            Node::File { size, map } => Item::File(Arc::new(Mutex::new(Content::stored(*size, map.clone())))),
+            Node::File { size, map } => Item::file(Content::stored(backing, *size, map.clone())),
             folder => Item::Folder(folder.clone()),
         };
         Overlay {
-            backing: Backing::new(cluster, &base.pages),
+            backing,
             layout: base.control.layout(),
             items: Mutex::new(
                 base.manifest.entries.iter().map(|entry| (entry.path.clone(), item(&entry.node))).collect(),
             ),
-            most_changed: (memory / PAGE_SIZE as u64).max(64) as usize,
             storing: RwLock::default(),
             stored_bytes: AtomicU64::new(0),
         }
@@ -54,22 +55,17 @@ impl<'a> Overlay<'a> {
     /// Stores all that changed, and returns the new backup's entries with the bytes that it added.
     pub(super) fn finish(self) -> Result<(Vec<Entry>, u64)> {
         self.store_changes()?;
-        let cluster = self.backing.cluster;
+        let entry = |(path, item)| match item {
+            Item::Folder(node) => Entry { path, node },
+            Item::File(content) => Entry { path, node: lock(&content).node() },
+        };
         let items = std::mem::take(&mut *lock(&self.items));
-        let entries = parallel::map(items, cluster.repository().lookups(), |(path, item)| {
-            let (node, stored_bytes) = match item {
-                Item::Folder(node) => (node, 0),
-                Item::File(content) => lock(&content).node(cluster)?,
-            };
-            self.stored_bytes.fetch_add(stored_bytes, Relaxed);
-            Result::<_>::Ok(Entry { path, node })
-        })?;
-        Ok((entries, self.stored_bytes.load(Relaxed)))
+        Ok((items.into_iter().map(entry).collect(), self.stored_bytes.load(Relaxed)))
     }
 
     fn store_changes(&self) -> Result<()> {
-        let cluster = self.backing.cluster;
-        let file = |(path, item): (&Vec<u8>, &Item)| {
+        let cluster = self.backing.cluster();
+        let file = |(path, item): (&Vec<u8>, &Item<'a>)| {
             let Item::File(content) = item else { return None };
             Some((
                 content.clone(),
@@ -78,35 +74,39 @@ impl<'a> Overlay<'a> {
         };
         let mut files: Vec<_> = lock(&self.items).iter().filter_map(file).collect();
         files.sort_by_cached_key(|(content, _)| std::cmp::Reverse(lock(content).changed()));
-        let files = Mutex::new(files.into_iter());
-        parallel::map(0..cluster.repository().jobs(), cluster.repository().jobs(), |_| {
+        let (files, threads) = (Mutex::new(files.into_iter()), cluster.repository().jobs());
+        parallel::map(0..threads, threads, |_| {
             let mut packs = cluster.pack_writer();
             for (content, is_relation) in std::iter::from_fn(|| lock(&files).next()) {
-                lock(&content).store(cluster, &mut packs, is_relation)?;
+                self.stored_bytes.fetch_add(lock(&content).store(&mut packs, is_relation)?, Relaxed);
             }
             packs.finish().map(|bytes| self.stored_bytes.fetch_add(bytes, Relaxed))
-        })?;
-        self.backing.changed.store(0, Relaxed);
-        Ok(())
+        })
+        .map(drop)
     }
 
     fn access<T>(
         &self,
-        content: &Mutex<Content>,
-        work: impl FnOnce(&mut Content, &Backing) -> Result<T>,
+        content: &Mutex<Content<'a>>,
+        work: impl FnOnce(&mut Content<'a>) -> Result<T>,
     ) -> io::Result<T> {
-        let is_full = || self.backing.changed.load(Relaxed) > self.most_changed;
-        if is_full() {
+        if self.backing.scratch.is_full() {
             let _alone = self.storing.write();
-            if is_full() {
+            if self.backing.scratch.is_full() {
+                if self.stored_bytes.load(Relaxed) == 0 {
+                    tracing::info!(
+                        "the changed pages exceed --memory and the room in {}, so some are stored more than once",
+                        temporary::directory().display()
+                    );
+                }
                 self.store_changes().map_err(io::Error::other)?;
             }
         }
         let _shared = self.storing.read();
-        work(&mut lock(content), &self.backing).map_err(io::Error::other)
+        work(&mut lock(content)).map_err(io::Error::other)
     }
 
-    fn content(&self, path: &str) -> Option<Arc<Mutex<Content>>> {
+    fn content(&self, path: &str) -> Option<Arc<Mutex<Content<'a>>>> {
         match lock(&self.items).get(path.as_bytes()) {
             Some(Item::File(content)) => Some(content.clone()),
             _ => None,
@@ -135,9 +135,7 @@ impl Storage for Overlay<'_> {
 
     fn create(&self, path: &str) -> io::Result<Box<dyn File + '_>> {
         self.make_directory(path.rsplit_once('/').map_or("", |(parent, _)| parent))?;
-        lock(&self.items)
-            .entry(path.into())
-            .or_insert_with(|| Item::File(Arc::new(Mutex::new(Content::empty()))));
+        lock(&self.items).entry(path.into()).or_insert_with(|| Item::file(Content::empty(self.backing)));
         self.open(path)?.ok_or(io::ErrorKind::IsADirectory.into())
     }
 
@@ -172,9 +170,8 @@ impl Storage for Overlay<'_> {
     /// The copy shares the original's pages, so copying a database stores nothing.
     fn copy(&self, from: &str, to: &str) -> io::Result<()> {
         let original = self.content(from).ok_or(io::ErrorKind::NotFound)?;
-        self.access(&original, |content, backing| {
-            backing.changed.fetch_add(content.changed(), Relaxed);
-            let copy = Item::File(Arc::new(Mutex::new(content.clone())));
+        self.access(&original, |content| {
+            let copy = Item::file(content.copy()?);
             lock(&self.items).insert(to.into(), copy);
             Ok(())
         })
@@ -192,25 +189,25 @@ impl Storage for Overlay<'_> {
     }
 }
 
-struct Handle<'a> {
-    overlay: &'a Overlay<'a>,
-    content: Arc<Mutex<Content>>,
+struct Handle<'o, 'a> {
+    overlay: &'o Overlay<'a>,
+    content: Arc<Mutex<Content<'a>>>,
 }
 
-impl File for Handle<'_> {
+impl File for Handle<'_, '_> {
     fn length(&self) -> io::Result<u64> {
         Ok(lock(&self.content).size())
     }
 
     fn set_length(&self, length: u64) -> io::Result<()> {
-        self.overlay.access(&self.content, |content, backing| content.resize(backing, length))
+        self.overlay.access(&self.content, |content| content.resize(length))
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.overlay.access(&self.content, |content, backing| content.read(backing, buffer, offset))
+        self.overlay.access(&self.content, |content| content.read(buffer, offset))
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.overlay.access(&self.content, |content, backing| content.write(backing, bytes, offset))
+        self.overlay.access(&self.content, |content| content.write(bytes, offset))
     }
 }

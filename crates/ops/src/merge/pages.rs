@@ -1,60 +1,54 @@
-//! The content of one file during a merge: pages that stay where they are stored, and pages that changed.
+//! The content of one file during a merge: a stored file, and the pages that have changed since.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::BTreeMap;
 
 use pgreel_base::Result;
 use pgreel_repo::Cluster;
 use pgreel_repo::backup::{FileMap, Node, PAGE_SIZE, PackWriter, Page};
-use pgreel_snapshot::PageReader;
+use pgreel_snapshot::CachedFiles;
 
-/// A frame is decoded whole, so the pages around a wanted one cost little more.
-const NEIGHBOURS: usize = 64;
-
-type Bytes = Box<[u8; PAGE_SIZE]>;
+use super::scratch::{Bytes, Place, Scratch};
 
 /// What the files of a merge share.
-pub(super) struct Backing<'a> {
-    pub cluster: &'a Cluster,
-    pub reader: &'a PageReader,
-    /// How many changed pages are in memory.
-    pub changed: AtomicUsize,
+pub(super) struct Backing {
+    pub stored: CachedFiles,
+    pub scratch: Scratch,
 }
 
-impl<'a> Backing<'a> {
-    pub(super) fn new(cluster: &'a Cluster, reader: &'a PageReader) -> Backing<'a> {
-        Backing { cluster, reader, changed: AtomicUsize::new(0) }
+impl Backing {
+    pub(super) fn cluster(&self) -> &Cluster {
+        self.stored.backup.pages.cluster()
     }
 }
 
-#[derive(Clone, Default)]
-enum Slot {
-    #[default]
-    Zeros,
-    Stored(Page),
-    /// Padded with zeros. If it ends up as it was, it is not stored again.
-    Changed {
-        bytes: Bytes,
-        was: Option<Page>,
-    },
-}
-
-#[derive(Clone)]
-pub(super) struct Content {
+/// A page that is neither changed nor among the `kept` is zeros.
+pub(super) struct Content<'a> {
+    backing: &'a Backing,
     size: u64,
-    /// The file's map in the parent backup, for as long as `slots` has not been filled from it.
-    untouched: Option<FileMap>,
-    slots: Vec<Slot>,
-    /// The parent's map once it has been read back.
-    known: Option<FileMap>,
+    /// The map and the size that the file was last stored with.
+    stored: Option<(FileMap, u64)>,
+    /// How many of the stored file's first pages were never cut off.
+    kept: usize,
+    /// By number, each padded with zeros.
+    changed: BTreeMap<u32, Place>,
 }
 
-impl Content {
-    pub(super) fn stored(size: u64, map: FileMap) -> Content {
-        Content { size, untouched: Some(map), slots: Vec::new(), known: None }
+impl<'a> Content<'a> {
+    pub(super) fn stored(backing: &'a Backing, size: u64, map: FileMap) -> Content<'a> {
+        Content { backing, size, stored: Some((map, size)), kept: pages_in(size), changed: BTreeMap::new() }
     }
 
-    pub(super) fn empty() -> Content {
-        Content { size: 0, untouched: None, slots: Vec::new(), known: None }
+    pub(super) fn empty(backing: &'a Backing) -> Content<'a> {
+        Content { backing, size: 0, stored: None, kept: 0, changed: BTreeMap::new() }
+    }
+
+    /// It shares the stored pages.
+    pub(super) fn copy(&self) -> Result<Content<'a>> {
+        let mut copy = Content { stored: self.stored.clone(), changed: BTreeMap::new(), ..*self };
+        for &number in self.changed.keys() {
+            copy.put(number as usize, &self.page(number as usize)?)?;
+        }
+        Ok(copy)
     }
 
     pub(super) fn size(&self) -> u64 {
@@ -62,123 +56,133 @@ impl Content {
     }
 
     pub(super) fn changed(&self) -> usize {
-        self.slots.iter().filter(|slot| matches!(slot, Slot::Changed { .. })).count()
+        self.changed.len()
     }
 
-    fn load(&mut self, backing: &Backing) -> Result<()> {
-        if let Some(map) = &self.untouched {
-            self.slots = backing.cluster.load_map(map, self.size)?.into_iter().map(Slot::Stored).collect();
-            self.known = self.untouched.take();
+    fn page(&self, number: usize) -> Result<Bytes> {
+        let mut bytes = [0; PAGE_SIZE];
+        if let Some(&place) = self.changed.get(&(number as u32)) {
+            self.backing.scratch.read(place, &mut bytes)?;
+        } else if let Some((map, size)) = self.stored.as_ref().filter(|_| number < self.kept) {
+            self.backing.stored.read_mapped(map, *size, (number * PAGE_SIZE) as u64, &mut bytes)?;
         }
-        Ok(())
+        Ok(bytes)
     }
 
-    fn bytes(&self, backing: &Backing, number: usize) -> Result<Bytes> {
-        let stored = |slot: &Slot| if let Slot::Stored(page) = slot { Some(*page) } else { None };
-        let around =
-            &self.slots[number.saturating_sub(NEIGHBOURS)..self.slots.len().min(number + NEIGHBOURS)];
-        Ok(match &self.slots[number] {
-            Slot::Zeros => Box::new([0; PAGE_SIZE]),
-            Slot::Changed { bytes, .. } => bytes.clone(),
-            Slot::Stored(page) => Box::new(*backing.reader.page(*page, around.iter().filter_map(stored))?),
-        })
-    }
-
-    /// The page, to be changed. Its old content is fetched only if some of it is to stay.
-    fn edit(&mut self, backing: &Backing, number: usize, keep: bool) -> Result<&mut [u8; PAGE_SIZE]> {
-        if !matches!(self.slots[number], Slot::Changed { .. }) {
-            let bytes = if keep { self.bytes(backing, number)? } else { Box::new([0; PAGE_SIZE]) };
-            let was = if let Slot::Stored(page) = self.slots[number] { Some(page) } else { None };
-            self.slots[number] = Slot::Changed { bytes, was };
-            backing.changed.fetch_add(1, Relaxed);
-        }
-        match &mut self.slots[number] {
-            Slot::Changed { bytes, .. } => Ok(bytes),
-            _ => unreachable!("it was made so above"),
+    fn put(&mut self, number: usize, bytes: &Bytes) -> Result<()> {
+        match self.changed.get(&(number as u32)) {
+            Some(&place) => self.backing.scratch.write(place, bytes),
+            None => {
+                self.backing.scratch.add(bytes).map(|place| _ = self.changed.insert(number as u32, place))
+            }
         }
     }
 
-    pub(super) fn resize(&mut self, backing: &Backing, size: u64) -> Result<()> {
+    pub(super) fn resize(&mut self, size: u64) -> Result<()> {
         if size == self.size {
             return Ok(());
         }
-        self.load(backing)?;
         // A page that is or becomes a short last one is a different page afterwards.
-        let (number, kept) = split(size.min(self.size));
-        if kept != 0 {
-            self.edit(backing, number, true)?[kept..].fill(0);
+        let (number, staying) = split(size.min(self.size));
+        if staying != 0 {
+            let mut bytes = self.page(number)?;
+            bytes[staying..].fill(0);
+            self.put(number, &bytes)?;
         }
-        self.slots.resize(size.div_ceil(PAGE_SIZE as u64) as usize, Slot::Zeros);
-        self.size = size;
+        self.backing.scratch.release(self.changed.split_off(&(pages_in(size) as u32)).into_values());
+        (self.size, self.kept) = (size, self.kept.min(pages_in(size)));
         Ok(())
     }
 
-    pub(super) fn read(&mut self, backing: &Backing, buffer: &mut [u8], offset: u64) -> Result<usize> {
-        self.load(backing)?;
+    pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
         let len = (self.size.saturating_sub(offset)).min(buffer.len() as u64) as usize;
         let mut done = 0;
         while done < len {
             let (number, from) = split(offset + done as u64);
             let count = (PAGE_SIZE - from).min(len - done);
-            buffer[done..][..count].copy_from_slice(&self.bytes(backing, number)?[from..][..count]);
+            buffer[done..][..count].copy_from_slice(&self.page(number)?[from..][..count]);
             done += count;
         }
         Ok(len)
     }
 
-    pub(super) fn write(&mut self, backing: &Backing, mut bytes: &[u8], mut offset: u64) -> Result<()> {
-        self.load(backing)?;
-        self.resize(backing, self.size.max(offset + bytes.len() as u64))?;
+    /// A page's old content is fetched only if some of it is to stay.
+    pub(super) fn write(&mut self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
+        self.resize(self.size.max(offset + bytes.len() as u64))?;
         while !bytes.is_empty() {
             let (number, from) = split(offset);
             let (part, rest) = bytes.split_at((PAGE_SIZE - from).min(bytes.len()));
-            self.edit(backing, number, part.len() < PAGE_SIZE)?[from..][..part.len()].copy_from_slice(part);
+            match part.try_into() {
+                Ok(whole) => self.put(number, whole)?,
+                Err(_) => {
+                    let mut page = self.page(number)?;
+                    page[from..][..part.len()].copy_from_slice(part);
+                    self.put(number, &page)?;
+                }
+            }
             (bytes, offset) = (rest, offset + part.len() as u64);
         }
         Ok(())
     }
 
-    /// Moves what changed into packs. The file cannot be read again until the writer is flushed.
-    pub(super) fn store(
-        &mut self,
-        cluster: &Cluster,
-        packs: &mut PackWriter,
-        is_relation: bool,
-    ) -> Result<()> {
-        let mut zeros = None;
-        for (number, slot) in self.slots.iter_mut().enumerate() {
+    /// Moves what changed into packs, and returns the bytes that the new map took. A page that has ended up as it was is not
+    /// stored again. The file cannot be read until the writer is flushed.
+    pub(super) fn store(&mut self, packs: &mut PackWriter, is_relation: bool) -> Result<u64> {
+        let (cluster, count) = (self.backing.cluster(), pages_in(self.size));
+        let old = match &self.stored {
+            Some((_, size)) if self.changed.is_empty() && (*size, self.kept) == (self.size, count) => {
+                return Ok(0);
+            }
+            Some((map, size)) => cluster.load_map(map, *size)?,
+            None => Vec::new(),
+        };
+        let (mut pages, mut zeros) = (Vec::with_capacity(count), None);
+        for number in 0..count {
             let len = (self.size - (number * PAGE_SIZE) as u64).min(PAGE_SIZE as u64) as usize;
-            let (content, was) = match slot {
-                Slot::Stored(_) => continue,
-                Slot::Zeros => (&[0; PAGE_SIZE][..len], zeros),
-                Slot::Changed { bytes, was } => (&bytes[..len], *was),
+            let is_changed = self.changed.contains_key(&(number as u32));
+            let is_zeros = !is_changed && number >= self.kept && len == PAGE_SIZE;
+            let known = if !is_changed && number < self.kept {
+                Some(old[number])
+            } else {
+                zeros.filter(|_| is_zeros)
             };
-            let hash = cluster.hash_page(content);
-            let page = match was.filter(|was| was.hash == hash) {
-                Some(same) => same,
-                None => Page { hash, address: packs.add(content, is_relation)? },
+            let page = match known {
+                Some(page) => page,
+                None => {
+                    let content = &self.page(number)?[..len];
+                    let hash = cluster.hash_page(content);
+                    match old.get(number).filter(|was| was.hash == hash) {
+                        Some(same) => *same,
+                        None => Page { hash, address: packs.add(content, is_relation)? },
+                    }
+                }
             };
-            if matches!(slot, Slot::Zeros) {
+            if is_zeros {
                 zeros = Some(page);
             }
-            *slot = Slot::Stored(page);
+            pages.push(page);
         }
-        Ok(())
+        drop(old);
+        let (map, stored_bytes) = cluster.store_map(&pages, self.stored.as_ref().map(|(map, _)| map))?;
+        *self = Content::stored(self.backing, self.size, map);
+        Ok(stored_bytes)
     }
 
-    /// The file as a manifest has it, and the bytes that its map took. Call [`store`](Self::store) first.
-    pub(super) fn node(&self, cluster: &Cluster) -> Result<(Node, u64)> {
-        let page = |slot: &Slot| {
-            if let Slot::Stored(page) = slot { *page } else { unreachable!("the file was stored") }
-        };
-        let (map, stored_bytes) = match &self.untouched {
-            Some(map) => (map.clone(), 0),
-            None => {
-                cluster.store_map(&self.slots.iter().map(page).collect::<Vec<_>>(), self.known.as_ref())?
-            }
-        };
-        Ok((Node::File { size: self.size, map }, stored_bytes))
+    /// The file as a manifest has it. Call [`store`](Self::store) first.
+    pub(super) fn node(&self) -> Node {
+        let (map, size) = self.stored.clone().expect("the file was stored");
+        Node::File { size, map }
     }
+}
+
+impl Drop for Content<'_> {
+    fn drop(&mut self) {
+        self.backing.scratch.release(self.changed.values().copied());
+    }
+}
+
+fn pages_in(size: u64) -> usize {
+    size.div_ceil(PAGE_SIZE as u64) as usize
 }
 
 /// The page that holds this offset, and the offset in it.

@@ -1,9 +1,11 @@
 //! Object stores, and what goes wrong with them. Every endpoint here is on loopback, those of credentials too.
 
+mod bundles;
 mod conformance;
 mod copies;
 mod encryption;
 mod logins;
+mod merging;
 mod mounts;
 mod outages;
 mod protection;
