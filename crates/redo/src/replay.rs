@@ -92,7 +92,7 @@ impl<'a> Replay<'a> {
         while self.reached < end {
             let frame = frames.next().ok_or_else(|| RedoError::Plan(format!("the WAL ends before {end}")))?;
             let Frame { address, head, body } = frame.map_err(RedoError::Fetch)?;
-            let reader = reader.get_or_insert_with(|| Reader::within(sorter.identity, address));
+            let reader = reader.get_or_insert_with(|| Reader::within(sorter.identity, address).abridging());
             let mut records = reader.feed_at(address, &head);
             self.take_edge(
                 sorter,

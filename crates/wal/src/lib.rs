@@ -23,6 +23,7 @@
 
 #![warn(missing_docs)]
 
+mod assembly;
 mod crc;
 mod history;
 mod ids;
@@ -35,6 +36,7 @@ mod segment;
 pub mod typed;
 pub mod write;
 
+pub use assembly::Assembly;
 pub use crc::{Crc32c, crc32c};
 pub use history::{History, HistoryError};
 pub use ids::{Fork, RelFile, Rmgr, Timeline, Timestamp, Xid};

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::layout::{ALIGNMENT, LongPageHeader, MAX_RECORD_LEN, PageHeader, RecordHeader};
 use crate::typed::xlog;
 use crate::write::Identity;
-use crate::{Lsn, Major, Malformed, PAGE_SIZE, Record, Rmgr, SegmentSize, Timeline};
+use crate::{Assembly, Lsn, Major, Malformed, PAGE_SIZE, Record, Rmgr, SegmentSize, Timeline};
 
 /// Reading cannot go on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -127,7 +127,7 @@ pub struct Reader {
     prev: Option<Lsn>,
     /// The record being put together in `carry`, with its length.
     open: Option<(Lsn, usize)>,
-    carry: Vec<u8>,
+    carry: Assembly,
     lead: Option<Continuation>,
     failed: Option<ReadError>,
 }
@@ -136,6 +136,11 @@ impl Reader {
     /// A reader that has seen nothing.
     pub fn new() -> Reader {
         Reader::default()
+    }
+
+    /// Keeps only the beginning of a long logical message, as [`Assembly`] describes. Call this before feeding it.
+    pub fn abridging(self) -> Reader {
+        Reader { carry: Assembly::abridging(), ..self }
     }
 
     /// Goes on with the next whole pages. Take all their records before feeding more.
@@ -176,7 +181,13 @@ impl Reader {
 
     /// The position and the first bytes of a record whose end has not been fed yet.
     pub fn unfinished(&self) -> Option<(Lsn, &[u8])> {
-        self.open.map(|(lsn, _)| (lsn, self.carry.as_slice()))
+        self.open.map(|(lsn, _)| (lsn, self.carry.bytes()))
+    }
+
+    /// The [continuation](Self::continuation) and the [unfinished](Self::unfinished) record, for a caller that joins them
+    /// with those of other readers.
+    pub fn into_edges(self) -> (Option<Continuation>, Option<(Lsn, Assembly)>) {
+        (self.lead, self.open.map(|(lsn, _)| (lsn, self.carry)))
     }
 
     /// Checks the header of the page at `next_page`, and returns the header with what follows it.
@@ -242,9 +253,9 @@ impl Reader {
                 lead.abandoned = true;
             }
         }
-        let (so_far, len) = match (lead, self.open) {
-            (Some(lead), _) => (&mut lead.bytes, lead.len),
-            (None, Some((_, len))) => (&mut self.carry, len),
+        let (so_far, len) = match (&lead, self.open) {
+            (Some(lead), _) => (lead.bytes.len(), lead.len),
+            (None, Some((_, len))) => (self.carry.given(), len),
             (None, None) if continues => {
                 return Err(Problem::PageHeader("the rest of a record that never began"));
             }
@@ -253,11 +264,14 @@ impl Reader {
                 return Ok(body);
             }
         };
-        if remaining != len - so_far.len() || remaining > MAX_RECORD_LEN {
+        if remaining != len - so_far || remaining > MAX_RECORD_LEN {
             return Err(Problem::PageHeader("a wrong length for the record that it continues"));
         }
         let taken = remaining.min(body.len());
-        so_far.extend_from_slice(&body[..taken]);
+        match lead {
+            Some(lead) => lead.bytes.extend_from_slice(&body[..taken]),
+            None => self.carry.extend(&body[..taken]),
+        }
         self.next_page += PAGE_SIZE as u64;
         let rest = &body[taken.next_multiple_of(ALIGNMENT)..];
         if fresh && ends_switch(&body[..taken], rest) {
@@ -295,11 +309,11 @@ impl<'a> Records<'a> {
     /// The next record, or nothing once these pages are used up. After an error, every call repeats it.
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, ReadError> {
-        let (lsn, bytes) = match self.within_page() {
-            Some(found) => found,
+        let (lsn, bytes, left_out) = match self.within_page() {
+            Some((lsn, bytes)) => (lsn, bytes, 0),
             None => match self.across_pages()? {
-                Some((lsn, Some(bytes))) => (lsn, bytes),
-                Some((lsn, None)) => (lsn, self.reader.carry.as_slice()),
+                Some((lsn, Some(bytes))) => (lsn, bytes, 0),
+                Some((lsn, None)) => (lsn, self.reader.carry.bytes(), self.reader.carry.left_out()),
                 None => return Ok(None),
             },
         };
@@ -323,7 +337,7 @@ impl<'a> Records<'a> {
         match checked {
             Ok(record) => {
                 self.reader.prev = Some(lsn);
-                Ok(Some(record))
+                Ok(Some(record.abridged_by(left_out)))
             }
             Err(problem) => {
                 self.page = &[];
@@ -334,7 +348,7 @@ impl<'a> Records<'a> {
 
     /// Like [`next_record`](Self::next_record), but reads nothing from `limit` on.
     pub fn next_before(&mut self, limit: Lsn) -> Result<Option<Record<'_>>, ReadError> {
-        let is_whole = |reader: &Reader| reader.open.is_some_and(|(_, len)| reader.carry.len() == len);
+        let is_whole = |reader: &Reader| reader.open.is_some_and(|(_, len)| reader.carry.given() == len);
         while self.reader.failed.is_none()
             && self.page.is_empty()
             && !self.pages.is_empty()
@@ -384,7 +398,8 @@ impl<'a> Records<'a> {
             if let Some(error) = &self.reader.failed {
                 return Err(error.clone());
             }
-            if let Some((lsn, _)) = self.reader.open.take_if(|(_, len)| self.reader.carry.len() == *len) {
+            if let Some((lsn, _)) = self.reader.open.take_if(|(_, len)| self.reader.carry.given() == *len) {
+                self.reader.carry.close();
                 return Ok(Some((lsn, None)));
             }
             if let Some((lsn, bytes)) = self.within_page() {
@@ -415,7 +430,7 @@ impl<'a> Records<'a> {
         // The buffer grows only as real bytes arrive, so a damaged length allocates nothing.
         self.reader.open = Some((self.position(), len as usize));
         self.reader.carry.clear();
-        self.reader.carry.extend_from_slice(std::mem::take(&mut self.page));
+        self.reader.carry.extend(std::mem::take(&mut self.page));
         Ok(())
     }
 

@@ -35,6 +35,7 @@ pub struct Record<'a> {
     payload_start: u32,
     main_start: u32,
     top_xid: u32,
+    left_out: u32,
     origin: u16,
 }
 
@@ -88,8 +89,14 @@ impl<'a> Record<'a> {
             payload_start,
             main_start,
             top_xid,
+            left_out: 0,
             origin,
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn abridged_by(self, left_out: usize) -> Record<'a> {
+        Record { left_out: left_out as u32, ..self }
     }
 
     /// Whether `bytes`, a whole record, carry the right CRC.
@@ -144,6 +151,13 @@ impl<'a> Record<'a> {
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
+    }
+
+    /// Its length in the WAL. That is the length of its bytes, unless an [abridging](crate::Reader::abridging) reader has
+    /// left some out.
+    #[inline]
+    pub fn written_len(&self) -> usize {
+        self.bytes.len() + self.left_out as usize
     }
 
     /// The data that belongs to no block.

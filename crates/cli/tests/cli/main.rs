@@ -26,6 +26,7 @@ mod lacks;
 mod leases;
 mod lz4_images;
 mod majors;
+mod memory;
 mod merging;
 mod monitoring;
 mod native;

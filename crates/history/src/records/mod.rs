@@ -37,7 +37,7 @@ impl TimelineWal {
         bytes: Range<Lsn>,
         mut visit: impl FnMut(&Record) -> Option<T>,
     ) -> Result<Option<T>> {
-        let mut reader = Reader::new();
+        let mut reader = Reader::new().abridging();
         self.frames(self.numbers(bytes.clone()), |frames| {
             for frame in frames {
                 let frame = frame?;

@@ -6,7 +6,7 @@ use pgreel_base::{Result, lock, parallel, unless_lost};
 use pgreel_repo::Identity;
 use pgreel_repo::wal::Damage;
 use pgreel_wal::layout::RecordHeader;
-use pgreel_wal::{Continuation, Lsn, Problem, ReadError, Reader, Record};
+use pgreel_wal::{Assembly, Continuation, Lsn, ReadError, Reader, Record};
 
 use crate::TimelineWal;
 
@@ -103,22 +103,15 @@ struct Content<A> {
 /// The beginning of a record that goes on in another segment.
 struct CutRecord {
     lsn: Lsn,
-    bytes: Vec<u8>,
+    bytes: Assembly,
     next_segment: u64,
 }
 
 impl CutRecord {
     fn finish<A: Default>(self, end: Lsn, visit: impl Fn(&mut A, &Record)) -> Scanned<A> {
-        let parsed = match Record::crc_matches(&self.bytes) {
-            true => Record::parse(self.lsn, end, &self.bytes).map_err(Problem::Malformed),
-            false => Err(Problem::Crc),
-        };
-        match parsed {
-            Ok(record) => {
-                let mut gathered = A::default();
-                visit(&mut gathered, &record);
-                Scanned::Records(gathered)
-            }
+        let mut gathered = A::default();
+        match self.bytes.finish(self.lsn, end, |record| visit(&mut gathered, record)) {
+            Ok(()) => Scanned::Records(gathered),
             Err(problem) => Scanned::Break(ReadError { lsn: self.lsn, problem }.into()),
         }
     }
@@ -132,7 +125,7 @@ fn read_segment<A: Default>(
 ) -> Result<Content<A>> {
     let size = segments.identity().segment_size;
     let end = size.start_of(number + 1);
-    let (mut reader, mut gathered, mut error) = (Reader::new(), A::default(), None);
+    let (mut reader, mut gathered, mut error) = (Reader::new().abridging(), A::default(), None);
     let read = segments.read(number, buffer, &mut |pages| {
         let mut records = reader.feed(pages);
         loop {
@@ -156,10 +149,9 @@ fn read_segment<A: Default>(
         let damage = Some(Damage::unreadable(size.start_of(number)));
         return Ok(Content { lead: None, gathered: A::default(), cut: None, damage });
     }
-    let lead = reader.continuation().filter(|lead| !lead.abandoned).cloned();
-    let unfinished = reader.unfinished().filter(|_| error.is_none());
-    let cut =
-        unfinished.map(|(lsn, bytes)| CutRecord { lsn, bytes: bytes.to_vec(), next_segment: number + 1 });
+    let (lead, unfinished) = reader.into_edges();
+    let (lead, unfinished) = (lead.filter(|lead| !lead.abandoned), unfinished.filter(|_| error.is_none()));
+    let cut = unfinished.map(|(lsn, bytes)| CutRecord { lsn, bytes, next_segment: number + 1 });
     // The last bytes of a switch may be all that a segment holds.
     let ends_switch = |error: &ReadError| {
         lead.as_ref().is_some_and(|lead| lead.end == error.lsn && lead.len < RecordHeader::LEN)

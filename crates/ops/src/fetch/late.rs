@@ -65,7 +65,7 @@ pub(super) fn place_unfinished(
 
 fn end_of_records(path: &Path) -> Result<Lsn> {
     let mut end = Lsn(0);
-    read_records(&mut Reader::new(), path, |record| end = record.end())?;
+    read_records(&mut Reader::new().abridging(), path, |record| end = record.end())?;
     Ok(end)
 }
 
@@ -84,11 +84,11 @@ pub(super) fn ensure_tablespaces_are_free(root: &Path, name: SegmentName, file: 
     let is_before = |other: &SegmentName| {
         other.timeline() <= name.timeline() && number_of(*other).map(|number| number + 1) == number_of(name)
     };
-    let mut reader = Reader::new();
+    let mut reader = Reader::new().abridging();
     if let Some(before) = kept.into_iter().filter(is_before).max()
         && !read_records(&mut reader, &wal.join(before.to_string()), |_| ()).unwrap_or(false)
     {
-        reader = Reader::new();
+        reader = Reader::new().abridging();
     }
     let mut created = Vec::new();
     read_records(&mut reader, file, |record| {

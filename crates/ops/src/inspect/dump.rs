@@ -97,7 +97,7 @@ fn line(record: &Record, major: Major) -> Line {
         xid: record.xid(),
         rmgr: record.rmgr().to_string(),
         kind: kinds::name(major, record.rmgr(), kinds::kind_of(record)),
-        bytes: record.bytes().len(),
+        bytes: record.written_len(),
         image_bytes: blocks.iter().filter_map(|block| block.image_bytes).sum(),
         blocks,
         detail: detail(record, major).unwrap_or_default(),

@@ -122,7 +122,7 @@ impl Tally {
         let images = first.into_iter().chain(others).filter_map(|block| block.image);
         let image_bytes = images.map(|image| image.bytes.len() as u64).sum();
         let share =
-            Share { records: 1, record_bytes: record.bytes().len() as u64 - image_bytes, image_bytes };
+            Share { records: 1, record_bytes: record.written_len() as u64 - image_bytes, image_bytes };
         self.kind(record.rmgr().0.into(), (kinds::kind_of(record) >> 4).into()).add(share);
         if let Some(rel) = rel {
             self.relations.entry(rel).or_default().add(share);

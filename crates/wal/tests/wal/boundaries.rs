@@ -1,7 +1,8 @@
 //! Records at the edges of pages and segments.
 
 use pgreel_wal::typed::xlog::{self, Xlog};
-use pgreel_wal::{Lsn, PAGE_SIZE, Reader, Timestamp};
+use pgreel_wal::write::NewRecord;
+use pgreel_wal::{Lsn, PAGE_SIZE, Problem, Reader, Rmgr, Timestamp, Xid};
 
 use crate::craft::*;
 
@@ -65,6 +66,38 @@ fn a_record_may_span_whole_segments_and_reading_may_begin_in_any() {
     let mut reader = Reader::new();
     assert_eq!(scan(&mut reader, &wal[MB..2 * MB]), (vec![], None));
     assert!(reader.continuation().is_some_and(|rest| rest.bytes.len() < rest.len));
+}
+
+#[test]
+fn an_abridging_reader_keeps_a_megabyte_of_a_message_and_checks_all_of_it() {
+    let data: Vec<u8> = (0..5 * MB / 2).map(|at| (at % 251) as u8).collect();
+    let message = |len| NewRecord::new(Rmgr::LOGICAL_MESSAGE, 0).main_data(&data[..len]);
+    let lens = [data.len(), MB - 30, MB - 29, MB - 28];
+    let others = [message(data.len()).origin(3).top_xid(Xid(7)), noop(&data)];
+    for new in lens.map(message).into_iter().chain(others) {
+        let mut writer = writer();
+        let lsns = vec![writer.append(&new).unwrap(), writer.switch().unwrap()];
+        let mut wal = writer.finish().unwrap();
+        let (mut plain, mut abridging) = (Reader::new(), Reader::new().abridging());
+        let (mut plain, mut abridging) = (plain.feed(&wal), abridging.feed(&wal));
+        let (whole, short) =
+            (plain.next_record().unwrap().unwrap(), abridging.next_record().unwrap().unwrap());
+        let len = whole.bytes().len();
+        assert_eq!(short.bytes().len(), if whole.rmgr() == Rmgr::XLOG { len } else { len.min(MB) });
+        assert_eq!(
+            (short.written_len(), short.end(), short.origin(), short.top_xid()),
+            (len, whole.end(), whole.origin(), whole.top_xid())
+        );
+        assert!(whole.main_data().starts_with(short.main_data()));
+        assert_eq!(scan(&mut Reader::new().abridging(), &wal), (lsns, None));
+
+        for at in [PAGE_SIZE + 100, len / PAGE_SIZE * PAGE_SIZE + 100] {
+            wal[at] ^= 1;
+            let error = Reader::new().abridging().feed(&wal).next_record().unwrap_err();
+            assert_eq!(error.problem, Problem::Crc);
+            wal[at] ^= 1;
+        }
+    }
 }
 
 #[test]

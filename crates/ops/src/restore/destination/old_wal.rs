@@ -171,12 +171,12 @@ fn last_commit(folder: &Path, files: &[FileName], plan: &Plan) -> Option<(Timeli
     let is_in_result = |timeline, lsn| {
         lsn < plan.survey.reached && plan.wal.history.span(timeline).is_some_and(|span| lsn < span.end)
     };
-    let (mut reader, mut next, mut last) = (Reader::new(), None, None);
+    let (mut reader, mut next, mut last) = (Reader::new().abridging(), None, None);
     for file in files {
         let (FileName::Segment(name) | FileName::Partial(name)) = *file else { continue };
         let Ok(segment) = cluster.segment(name) else { continue };
         if next != Some(segment) {
-            reader = Reader::new();
+            reader = Reader::new().abridging();
         }
         // A timeline's first segment begins with a copy of its parent's WAL.
         let history = History::parse(segment.timeline, &history_file(folder, segment.timeline)).ok();
