@@ -66,8 +66,8 @@ pub fn run(settings: &Settings, args: &Args) -> Result<ExitCode> {
 
 /// Answers each path on stdin with one line on stdout, until the module closes the pipe.
 pub fn serve_module(settings: Result<Settings>) -> Result<()> {
-    let options = settings.and_then(|settings| settings.archiver_options());
-    let (mut worker, mut answers) = (options.map(Worker::new), io::stdout().lock());
+    let worker = settings.and_then(|it| Ok(Worker::new(it.archiver_options()?, it.archive_memory())));
+    let (mut worker, mut answers) = (worker, io::stdout().lock());
     for path in io::stdin().lock().split(b'\n') {
         let path = path?;
         let answer = match &mut worker {

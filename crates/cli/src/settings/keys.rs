@@ -19,6 +19,7 @@ pub(super) struct Values {
     pub repo: Option<String>,
     pub cluster: Option<ClusterRef>,
     pub jobs: Option<NonZeroUsize>,
+    pub archive_memory: Option<u64>,
     pub codec: Option<Codec>,
     pub key_file: Option<PathBuf>,
     pub passphrase_file: Option<PathBuf>,
@@ -66,6 +67,11 @@ pub(super) const KEYS: &[Key] = &[
     Key { name: "repo", topic: Topic::Repository, set: |to, text| put(&mut to.repo, Ok(text.into())) },
     Key { name: "cluster", topic: Topic::Cluster, set: |to, text| put(&mut to.cluster, text.parse()) },
     Key { name: "jobs", topic: Topic::Other, set: |to, text| put(&mut to.jobs, count(text)) },
+    Key {
+        name: "archive_memory",
+        topic: Topic::Other,
+        set: |to, text| put(&mut to.archive_memory, input::size(text)),
+    },
     Key { name: "codec", topic: Topic::Other, set: |to, text| put(&mut to.codec, codec(text)) },
     Key { name: "key_file", topic: Topic::Encryption, set: |to, text| put(&mut to.key_file, path(text)) },
     Key {

@@ -113,6 +113,10 @@ impl Settings {
             .map_or_else(cores, |jobs| jobs.get().min(1024))
     }
 
+    pub fn archive_memory(&self) -> u64 {
+        self.variables.archive_memory.or(self.file.archive_memory).unwrap_or(384_000_000)
+    }
+
     pub fn compression(&self) -> Compression {
         match self.flags.codec.or(self.variables.codec).or(self.file.codec) {
             Some(Codec::Zstd) => Compression::Zstd,

@@ -9,7 +9,7 @@ use super::mistakes::{Mistake, MistakeKind};
 
 const PREFIX: &str = "PGREEL_";
 /// The keys whose variable is read here.
-const READ_HERE: [&str; 4] = ["cluster", "jobs", "codec", "dbname"];
+const READ_HERE: [&str; 5] = ["cluster", "jobs", "archive_memory", "codec", "dbname"];
 /// The variables that belong to no flag.
 const WITHOUT_FLAG: [&str; 6] =
     ["passphrase", "passphrase_file", "new_passphrase", "new_passphrase_file", "retry_seconds", "debug"];

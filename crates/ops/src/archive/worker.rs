@@ -24,6 +24,7 @@ type Answer = Result<Unacknowledged>;
 
 pub struct Worker {
     options: Options,
+    memory: u64,
     /// Dropped after any error, so that the next request starts afresh.
     session: Option<Session>,
 }
@@ -41,15 +42,16 @@ struct Session {
 }
 
 impl Worker {
-    pub fn new(options: Options) -> Worker {
-        Worker { options, session: None }
+    /// It keeps to `memory`, unless one file alone takes more.
+    pub fn new(options: Options, memory: u64) -> Worker {
+        Worker { options, memory, session: None }
     }
 
     /// Returns once the file is durable in the repository.
     pub fn archive(&mut self, path: &Path) -> Result<Pushed> {
         let mut session = match self.session.take() {
             Some(session) => session,
-            None => Session::new(&open_for(&self.options, path)?),
+            None => Session::new(&open_for(&self.options, path)?.archiving_within(self.memory)),
         };
         let pushed = session.archive(path)?;
         session.archiver.fill_gap_before(&Candidate::inspect(path)?)?;

@@ -19,6 +19,8 @@ use super::baseline::{Baseline, Known};
 use super::run::Run;
 
 const PIECE_SIZE: usize = 2 << 20;
+/// Each holds the old and the new map of its file, which take up to 12 MB.
+const MOST_READERS: usize = 6;
 /// A cluster with more bad pages than this has a problem that no list would help with.
 const MOST_SUSPECTS: usize = 100_000;
 
@@ -124,8 +126,9 @@ pub(super) fn run<T>(
 }
 
 impl Intake<'_> {
+    /// How many files to read at a time.
     pub(super) fn jobs(&self) -> usize {
-        self.shared.run.cluster.repository().jobs()
+        self.shared.run.cluster.repository().jobs().min(MOST_READERS)
     }
 
     pub(super) fn contents(&self) -> &Contents {

@@ -52,6 +52,9 @@ pub struct Options {
     pub cluster: Option<SystemId>,
 }
 
+/// Each holds a pack and a codec's buffers. So many keep a backup under 512 MB, on what is often the database's host.
+const MOST_THREADS: usize = 12;
+
 /// Returns `None` if [`Options::if_primary`] passed over a standby.
 pub fn backup(
     repository: &Repository,
@@ -59,7 +62,7 @@ pub fn backup(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Option<BackupInfo>> {
-    let job = Job { repository, options, progress };
+    let job = Job { repository: &repository.with_threads(MOST_THREADS), options, progress };
     match source {
         Source::Stream(server) => stream::backup(&job, server),
         Source::Direct(server, directory) => direct::backup(&job, server, directory),
