@@ -4,6 +4,7 @@
 
 mod archive;
 mod backup;
+mod bounds;
 mod codec;
 mod corpus;
 mod crashes;
@@ -43,6 +44,8 @@ enum Benchmark {
     Past(past::Args),
     /// Time and memory of status, restore --dry-run and expire with many files and segments
     Scale(scale::Args),
+    /// Memory, requests and stored bytes with large files, long chains, noise and huge records
+    Bounds(bounds::Args),
     /// Copy a repository to MinIO beside rclone, and keep it up to date among many segments
     Sync(sync::Args),
     /// Size and speed of the codecs, beside zstd
@@ -79,6 +82,7 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Restore(args) => restore::run(&args),
         Benchmark::Past(args) => past::run(&args),
         Benchmark::Scale(args) => scale::run(&args),
+        Benchmark::Bounds(args) => bounds::run(&args),
         Benchmark::Sync(args) => sync::run(&args),
         Benchmark::Codec(args) => codec::run(&args),
         Benchmark::Receive(args) => receive::run(&args),
