@@ -20,6 +20,7 @@ Usage: cargo xtask TASK [ARGS]
   seals [N] [--seed S]  Seal restores at N positions on each major, and compare [default: 200]
   pasts [N] [--seed S]  Compare `open` with sealed restores at N targets on each major [default: 50]
   crashes [N]           Kill a primary and its receiver N times, and count the commits [default: 50]
+  patroni               Take Patroni through a switchover, a failover, a rewind, a reinit and its bootstraps
   soak [ARGS]           Crash, fail over, back up, merge, sync, expire, open and restore under load
   deb [DIR]             Build the Debian package [default: in target/deb]
   faults [N] [--seed S] Push, back up, expire and sync under store faults and kill -9 [default: 1000 schedules]
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
     let result = match args[..] {
         ["demo"] => demo::run(),
         ["test", ref rest @ ..] => test::run(rest),
+        ["patroni"] => test::run(&["patroni::", "--", "--include-ignored"]),
         ["deb"] | ["deb", _] => {
             deb::build(args.get(1).map(AsRef::as_ref)).map(|package| println!("{}", package.display()))
         }

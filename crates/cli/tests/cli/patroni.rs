@@ -86,46 +86,65 @@ fn times_built_by_pgreel(node: &Node) -> usize {
     node.log().matches("replica has been created using pgreel").count()
 }
 
-#[test]
-fn the_manuals_cluster_goes_through_switchover_failover_rewind_reinit_and_back_in_time() {
-    let Some(site) = Site::new() else { return };
+/// A primary with a backup and the row 1, and a replica that was built from the repository.
+fn set_up(site: &Site) -> (Node, Node) {
     let mut one = site.start("shop", "one", None);
     wait_until_leader(&mut one);
     one.sql("create table mark as select 1 n");
     site.pgreel_on(&one).run(["check"]).success();
     site.pgreel_on(&one).run(["backup"]).success();
 
-    let mut two = site.start("shop", "two", None);
+    let two = site.start("shop", "two", None);
     wait_until_streaming(&two, "1");
     assert_eq!(times_built_by_pgreel(&two), 1);
     assert_eq!(site.pgreel_on(&two).json(["backup"])["skipped"], true);
+    (one, two)
+}
+
+/// Adds the rows 2 to 7. The primary dies before the last, with its archiver three segments behind. Returns a time
+/// just after row 4.
+fn fail_over(site: &Site, old: &mut Node, new: &mut Node) -> String {
+    old.sql("insert into mark values (2)");
+    old.sql(&format!(
+        "alter system set pgreel.repo = '{}'; select pg_reload_conf()",
+        site.repo.path("nowhere")
+    ));
+    old.wait_until("current_setting('pgreel.repo') <> ''");
+    old.sql("insert into mark values (3); select pg_switch_wal(); insert into mark values (4); select pg_switch_wal()");
+    let time = old.sql("select clock_timestamp()");
+    old.sql("insert into mark values (5); select pg_switch_wal(); insert into mark values (6)");
+    wait_until_streaming(new, "1,2,3,4,5,6");
+    old.crash();
+    site.etcd.end_lease_of(old);
+    wait_until_leader(new);
+    new.sql("insert into mark values (7)");
+    site.assert_protected(new);
+    assert!(new.log().contains("archived what the old primary had not"));
+    time
+}
+
+#[test]
+fn the_manuals_cluster_builds_a_replica_and_fails_over_without_a_gap() {
+    let Some(site) = Site::new() else { return };
+    let (mut one, mut two) = set_up(&site);
+    fail_over(&site, &mut one, &mut two);
+}
+
+#[test]
+#[ignore = "`cargo xtask patroni` runs it"]
+fn the_manuals_cluster_goes_through_switchover_failover_rewind_reinit_and_back_in_time() {
+    let Some(site) = Site::new() else { return };
+    let (mut one, mut two) = set_up(&site);
 
     // Patroni refuses a candidate until that has said how far it is.
     wait_until("the switchover is done", || {
         one.ctl("switchover", &["--candidate", "two", "--force"]).contains("Successfully switched over")
     });
     wait_until_leader(&mut two);
-    two.sql("insert into mark values (2)");
-    wait_until_streaming(&one, "1,2");
+    wait_until_streaming(&one, "1");
     site.assert_protected(&two);
 
-    // The primary dies while its archiver is three segments behind.
-    two.sql(&format!(
-        "alter system set pgreel.repo = '{}'; select pg_reload_conf()",
-        site.repo.path("nowhere")
-    ));
-    two.wait_until("current_setting('pgreel.repo') <> ''");
-    two.sql("insert into mark values (3); select pg_switch_wal(); insert into mark values (4); select pg_switch_wal()");
-    let time = two.sql("select clock_timestamp()");
-    two.sql("insert into mark values (5); select pg_switch_wal(); insert into mark values (6)");
-    wait_until_streaming(&one, "1,2,3,4,5,6");
-    two.crash();
-    site.etcd.end_lease_of(&two);
-    wait_until_leader(&mut one);
-    one.sql("insert into mark values (7)");
-    site.assert_protected(&one);
-    assert!(one.log().contains("archived what the old primary had not"));
-
+    let time = fail_over(&site, &mut two, &mut one);
     two.start();
     wait_until_streaming(&two, "1,2,3,4,5,6,7");
     assert!(two.log().contains("pg_rewind exit code=0"));
@@ -148,6 +167,7 @@ fn the_manuals_cluster_goes_through_switchover_failover_rewind_reinit_and_back_i
 }
 
 #[test]
+#[ignore = "`cargo xtask patroni` runs it"]
 fn a_bootstrap_that_is_spelled_otherwise_reaches_its_target_or_fails() {
     let Some(site) = Site::new() else { return };
     let mut original = site.repo.archiving(&site.postgres).start();
