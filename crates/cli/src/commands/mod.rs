@@ -182,6 +182,9 @@ impl Cli {
         if let Command::Open(_) | Command::Extract(_) | Command::Diff(_) | Command::Undo(_) = self.command {
             crate::allocator::share_freed_memory();
         }
+        if let Command::Backup(_) | Command::Wal(Wal::Worker) = self.command {
+            crate::allocator::return_large_buffers();
+        }
         let purpose = match self.command {
             Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Worker) | Command::ForgetRecovery => {
                 Purpose::Archive

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use super::{Repository, Shared};
 use crate::budget::Budget;
+use crate::frame;
+use crate::pool::Pool;
 use crate::stash::Stash;
 
-/// What a WAL codec's buffers take at most, per byte of a frame.
-const CODING_COST: u64 = 6;
+/// What a job's buffers take at most once it has coded a frame of WAL. It keeps them.
+const JOB_MEMORY: u64 = 6 * frame::MAX_LEN as u64;
 
 #[derive(Clone)]
 pub(crate) struct Limits {
     pub most_threads: usize,
-    /// The frames of archived files that are being coded, by their length before compression.
-    pub coding: Budget,
     /// The archived files that are on their way to the store.
     pub sending: Budget,
 }
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { most_threads: usize::MAX, coding: Budget::new(u64::MAX), sending: Budget::new(u64::MAX) }
+        Limits { most_threads: usize::MAX, sending: Budget::new(u64::MAX) }
     }
 }
 
@@ -38,7 +38,8 @@ impl Repository {
     /// Archiving through it takes about this much memory at most, however many threads do it.
     pub fn archiving_within(&self, memory: u64) -> Repository {
         self.varied(|shared| {
-            shared.limits.coding = Budget::new(memory / 4 * 3 / CODING_COST);
+            shared.options.jobs = shared.options.jobs.min((memory / 4 * 3 / JOB_MEMORY).max(1) as usize);
+            shared.jobs = Arc::new(Pool::new(shared.options.jobs));
             shared.limits.sending = Budget::new(memory / 4);
         })
     }

@@ -79,7 +79,6 @@ impl Cluster {
         };
         let mut next_frame = |len: u64| {
             let len = len.min(frame::MAX_LEN as u64) as usize;
-            let _coding = shared.limits.coding.take(len as u64);
             let Job { framer, buffer } = &mut *shared.jobs.take();
             let buffer = pgreel_base::aligned(buffer, len);
             file.read_exact(buffer).map_err(|error| {
@@ -159,7 +158,6 @@ impl PreparedFile {
             return Ok(Stored::Created(self.stored_bytes()));
         }
         let compare = || {
-            let _coding = shared.limits.coding.take(self.contents[0].len.into());
             let stored = self.cluster.open_key(self.name, key)?.ok_or_else(|| Error::missing(key))?;
             stored.check()?;
             Ok(if stored.contents() == self.contents { Stored::Identical } else { Stored::Different })
