@@ -19,9 +19,10 @@
 //! Inside, `wal` and `pages` find the records or pages in a frame. The models under `model` deal their bytes
 //! out to tables of similar rows, less what can be predicted, and `table` compresses those column by column.
 
-#![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+#[allow(unsafe_code)]
+mod cpu;
 mod input;
 mod lz;
 mod lz4;

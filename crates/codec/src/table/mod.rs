@@ -96,6 +96,9 @@ pub(crate) trait Channel {
     /// Passes whole rows of `N` bytes.
     fn rows<const N: usize>(&mut self, table: usize, rows: &mut [[u8; N]]);
 
+    /// Passes a row less its prediction. `shift` adds the prediction, times the sign it is given, to the row.
+    fn predicted(&mut self, table: usize, row: &mut [u8], shift: impl Fn(&mut [u8], i32));
+
     /// Notes that the tables describe something impossible.
     fn fail(&mut self);
 
@@ -107,15 +110,6 @@ pub(crate) trait Channel {
         row
     }
 
-    /// Passes a row less its prediction. `shift` adds the prediction, times the sign it is given, to the row.
-    #[inline(always)]
-    fn predicted(&mut self, table: usize, row: &mut [u8], shift: impl Fn(&mut [u8], i32)) {
-        if Self::ENCODING {
-            shift(row, -1);
-        }
-        self.row(table, row);
-        shift(row, 1);
-    }
 }
 
 /// `copy_from_slice`, without a call for the short lengths that most rows have.

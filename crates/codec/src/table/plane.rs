@@ -2,6 +2,7 @@
 
 use super::ans;
 use crate::DecodeError;
+use crate::cpu::accelerated;
 use crate::input::{Input, Result, put_number, scratch, u64_at};
 use crate::lz::Zstd;
 
@@ -27,6 +28,7 @@ pub(super) struct Encoder {
 
 impl Encoder {
     /// `plane` holds 1 to 65,536 bytes.
+    #[inline(always)]
     pub fn encode(&mut self, zstd: &mut Zstd, plane: &[u8], out: &mut Vec<u8>) {
         match dominant_byte(plane) {
             Some(usual) if !is_constant(plane) => self.encode_sparse(zstd, plane, usual, out),
@@ -53,14 +55,19 @@ impl Encoder {
     }
 
     fn encode_dense(&mut self, zstd: &mut Zstd, plane: &[u8], out: &mut Vec<u8>) {
+        accelerated(#[inline(always)] || self.encode_dense_inline(zstd, plane, out))
+    }
+
+    #[inline(always)]
+    fn encode_dense_inline(&mut self, zstd: &mut Zstd, plane: &[u8], out: &mut Vec<u8>) {
         if is_constant(plane) {
             return out.extend([CONSTANT, plane[0]]);
         }
         let mut histogram = None;
         let mut size = plane.len();
         if plane.len() >= 16 && !looks_random(plane) {
-            let counts = ans::histogram(plane);
-            let estimate = ans::estimate(&counts, plane.len());
+            let counts = ans::Histogram::of(plane);
+            let estimate = counts.estimate(plane.len());
             // Raw bytes decode much faster, so a small gain is not worth having.
             if estimate < size - size / 32 {
                 (histogram, size) = (Some(counts), estimate);
@@ -76,7 +83,7 @@ impl Encoder {
             }
         }
         let (method, bytes) = match histogram {
-            Some(histogram) => (ANS, self.ans.encode(plane, &histogram)),
+            Some(histogram) => (ANS, self.ans.encode(plane, histogram)),
             None => (RAW, plane),
         };
         out.push(method);
@@ -85,6 +92,7 @@ impl Encoder {
 }
 
 /// The byte that fills seven eighths of the plane, if there is one.
+#[inline(always)]
 fn dominant_byte(plane: &[u8]) -> Option<u8> {
     if plane.len() < 32 {
         return None;

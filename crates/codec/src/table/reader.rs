@@ -131,6 +131,12 @@ impl Channel for Batch<'_> {
         rows.iter_mut().for_each(|row| self.row(table, row));
     }
 
+    #[inline(always)]
+    fn predicted(&mut self, table: usize, row: &mut [u8], shift: impl Fn(&mut [u8], i32)) {
+        self.row(table, row);
+        shift(row, 1);
+    }
+
     fn fail(&mut self) {
         self.failed = true;
     }

@@ -1,12 +1,14 @@
 //! Turns a stripe of equally wide rows on its side: into four-byte lanes, filtered and split into planes.
 
-use super::plane;
+use super::{MAX_FOOT, MAX_HEAD, plane};
 use crate::DecodeError;
-use crate::input::{Input, Result, ensure, scratch, u32_at};
+use crate::cpu::accelerated;
+use crate::input::{Input, Result, ensure, scratch};
 use crate::lz::Zstd;
 
 /// Bytes in a lane.
 pub(super) const LANE: usize = 4;
+const MAX_LANES: usize = (MAX_HEAD + MAX_FOOT) / LANE;
 /// Rows in a stripe, except a table's last.
 pub(super) const STRIPE: usize = 16384;
 /// Rows transposed at a time, so that they stay in the first-level cache from one lane to the next.
@@ -77,6 +79,7 @@ fn planes(buffer: &mut Vec<u8>, rows: usize, width: usize) -> (&mut [u8], usize)
 }
 
 /// The same `len` rows of each of a lane's planes.
+#[inline(always)]
 fn tile(lane: &mut [u8], first: usize, len: usize) -> [&mut [u8]; LANE] {
     let mut planes = lane.chunks_exact_mut(lane.len() / LANE);
     [(); LANE].map(|()| &mut planes.next().unwrap_or_default()[first..][..len])
@@ -89,47 +92,107 @@ pub(super) struct Encoder {
 }
 
 impl Encoder {
-    /// `cells` holds at least one row, of a lane for each filter.
-    pub fn encode(&mut self, zstd: &mut Zstd, filters: &[Filter], cells: &[u8], out: &mut Vec<u8>) {
-        let width = filters.len() * LANE;
+    /// `cells` holds at least one row of `width` bytes, which are padded with zeros to a lane for each filter.
+    pub fn encode(&mut self, zstd: &mut Zstd, filters: &[Filter], cells: &[u8], width: usize, out: &mut Vec<u8>) {
+        accelerated(#[inline(always)] || self.encode_inline(zstd, filters, cells, width, out))
+    }
+
+    #[inline(always)]
+    fn encode_inline(&mut self, zstd: &mut Zstd, filters: &[Filter], cells: &[u8], width: usize, out: &mut Vec<u8>) {
         let rows = cells.len() / width;
-        let (planes, spacing) = planes(&mut self.planes, rows, width);
-        let words = cells.as_chunks::<LANE>().0;
+        let (planes, spacing) = planes(&mut self.planes, rows, filters.len() * LANE);
+        let varying = varying_lanes(cells, width);
         let (mut values, mut residues) = ([0; TILE + 1], [0; TILE]);
         for first in (0..rows).step_by(TILE) {
             let len = TILE.min(rows - first);
             for (lane, planes) in planes.chunks_exact_mut(spacing * LANE).enumerate() {
-                values[0] = u32::from_le_bytes(words[first.saturating_sub(1) * filters.len() + lane]);
-                let mut at = first * filters.len() + lane;
-                for value in &mut values[1..=len] {
-                    *value = u32::from_le_bytes(words[at]);
-                    at += filters.len();
+                if !varying[lane] {
+                    continue;
                 }
+                values[0] = lane_of(&cells[first.saturating_sub(1) * width..][..width], lane);
+                gather(&cells[first * width..][..len * width], width, lane, &mut values[1..=len]);
                 specialise!(FILTER = filters[lane], {
                     for i in 0..len {
                         residues[i] = FILTER.apply(values[i], values[i + 1]);
                     }
                 });
-                for (byte, plane) in tile(planes, first, len).into_iter().enumerate() {
-                    for (out, residue) in plane.iter_mut().zip(&residues) {
-                        *out = (residue >> (8 * byte)) as u8;
-                    }
+                let [a, b, c, d] = tile(planes, first, len);
+                for ((((a, b), c), d), residue) in a.iter_mut().zip(b).zip(c).zip(d).zip(&residues) {
+                    [*a, *b, *c, *d] = residue.to_le_bytes();
                 }
             }
         }
         for (lane, planes) in planes.chunks_exact(spacing * LANE).enumerate() {
-            let descriptor = out.len();
+            let (descriptor, start) = (out.len(), lane_of(&cells[..width], lane));
             out.push((filters[lane] as u8) << LANE);
             if filters[lane] != Filter::None {
-                out.extend(u32_at(cells, lane * LANE).to_le_bytes());
+                out.extend(start.to_le_bytes());
             }
+            let constants = filters[lane].apply(start, start).to_le_bytes();
             for (byte, plane) in planes.chunks_exact(spacing).map(|plane| &plane[..rows]).enumerate() {
-                if plane[0] != 0 || !plane::is_constant(plane) {
+                let plane = if varying[lane] && !plane::is_constant(plane) { plane } else { &constants[byte..=byte] };
+                if plane != [0] {
                     out[descriptor] |= 1 << byte;
                     self.plane.encode(zstd, plane, out);
                 }
             }
         }
+    }
+}
+
+/// Which lanes differ between rows. In wide tables most do not, and need not be turned.
+#[inline(always)]
+fn varying_lanes(cells: &[u8], width: usize) -> [bool; MAX_LANES] {
+    // Several rows are taken as one, so that narrow ones fill a vector.
+    let mut changes = [0; 4 * MAX_LANES * LANE];
+    let span = (changes.len().min(cells.len() + width) / width) * width;
+    for (before, after) in cells.chunks(span).zip(cells[width..].chunks(span)) {
+        for ((change, before), after) in changes.iter_mut().zip(before).zip(after) {
+            *change |= before ^ after;
+        }
+    }
+    let mut varying = [false; MAX_LANES];
+    for row in changes[..span].chunks(width) {
+        for (lane, varies) in varying[..width.div_ceil(LANE)].iter_mut().enumerate() {
+            *varies = *varies || lane_of(row, lane) != 0;
+        }
+    }
+    varying
+}
+
+#[inline(always)]
+fn lane_of(row: &[u8], lane: usize) -> u32 {
+    match row[lane * LANE..] {
+        [a, b, c, d, ..] => u32::from_le_bytes([a, b, c, d]),
+        [a, b, c] => u32::from_le_bytes([a, b, c, 0]),
+        [a, b] => u32::from_le_bytes([a, b, 0, 0]),
+        [a] => a.into(),
+        [] => 0,
+    }
+}
+
+/// Copies one lane of `rows` to `values`.
+#[inline(always)]
+fn gather(rows: &[u8], width: usize, lane: usize, values: &mut [u32]) {
+    #[inline(always)]
+    fn copy(rows: &[u8], width: usize, lane: usize, values: &mut [u32]) {
+        for (value, row) in values.iter_mut().zip(rows.chunks_exact(width)) {
+            *value = lane_of(row, lane);
+        }
+    }
+    // With constants, the commonest cases become vector code.
+    match (width, lane) {
+        (1, 0) => copy(rows, 1, 0, values),
+        (2, 0) => copy(rows, 2, 0, values),
+        (4, 0) => copy(rows, 4, 0, values),
+        (8, 0) => copy(rows, 8, 0, values),
+        (8, 1) => copy(rows, 8, 1, values),
+        _ if (lane + 1) * LANE <= width => {
+            for (value, row) in values.iter_mut().zip(rows.chunks_exact(width)) {
+                *value = u32::from_le_bytes(row[lane * LANE..][..LANE].try_into().expect("a lane"));
+            }
+        }
+        _ => copy(rows, width, lane, values),
     }
 }
 
@@ -150,6 +213,11 @@ impl Decoder {
         width: usize,
         cells: &mut [u8],
     ) -> Result<()> {
+        accelerated(#[inline(always)] || self.decode_inline(zstd, input, width, cells))
+    }
+
+    #[inline(always)]
+    fn decode_inline(&mut self, zstd: &mut Zstd, input: &mut Input, width: usize, cells: &mut [u8]) -> Result<()> {
         let rows = cells.len() / width;
         ensure(rows <= STRIPE, "a stripe is too long")?;
         let (planes, spacing) = planes(&mut self.planes, rows, width);
@@ -198,12 +266,11 @@ impl Decoder {
                 {
                     *residue = u32::from(*a) | u32::from(*b) << 8 | u32::from(*c) << 16 | u32::from(*d) << 24;
                 }
-                let mut at = first * lanes + lane;
+                let rows = &mut words[first * lanes..][..len * lanes];
                 specialise!(FILTER = filter, {
-                    for &residue in &residues[..len] {
+                    for (row, &residue) in rows.chunks_exact_mut(lanes).zip(&residues) {
                         value = FILTER.undo(value, residue);
-                        words[at] = value.to_le_bytes();
-                        at += lanes;
+                        row[lane] = value.to_le_bytes();
                     }
                 });
                 self.lanes[lane].1 = value;

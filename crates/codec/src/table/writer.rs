@@ -161,22 +161,24 @@ impl Writer {
         let width = plan.cut.width();
         for first in (0..rows.count()).step_by(STRIPE) {
             let count = STRIPE.min(rows.count() - first);
-            let cells = if rows.width == width {
-                &rows.bytes[first * width..][..count * width]
-            } else {
-                let cells = scratch(&mut self.cells, count * width);
-                cells.fill(0);
-                for (cell, row) in cells.chunks_exact_mut(width).zip((first..).map(|row| rows.get(row))) {
-                    let (start, end) = plan.cut.middle(row.len());
-                    copy(&mut cell[..start], &row[..start]);
-                    if start < row.len() {
-                        text.extend_from_slice(&row[start..end]);
-                        copy(&mut cell[width - (row.len() - end)..], &row[end..]);
-                    }
+            if rows.width == width || plan.cut.foot == 0 && rows.width.next_multiple_of(LANE) == width {
+                let cells = &rows.bytes[first * rows.width..][..count * rows.width];
+                self.stripes.encode(zstd, &plan.filters, cells, rows.width, &mut self.planes);
+                continue;
+            }
+            let cells = scratch(&mut self.cells, count * width);
+            for (cell, row) in cells.chunks_exact_mut(width).zip((first..).map(|row| rows.get(row))) {
+                if row.len() < width {
+                    cell.fill(0);
                 }
-                cells
-            };
-            self.stripes.encode(zstd, &plan.filters, cells, &mut self.planes);
+                let (start, end) = plan.cut.middle(row.len());
+                copy(&mut cell[..start], &row[..start]);
+                if start < row.len() {
+                    text.extend_from_slice(&row[start..end]);
+                    copy(&mut cell[width - (row.len() - end)..], &row[end..]);
+                }
+            }
+            self.stripes.encode(zstd, &plan.filters, cells, width, &mut self.planes);
         }
     }
 
@@ -212,6 +214,16 @@ impl Channel for Writer {
             table.bytes.extend_from_slice(rest.as_flattened());
         } else {
             rest.iter().for_each(|row| table.push(row));
+        }
+    }
+
+    #[inline(always)]
+    fn predicted(&mut self, table: usize, row: &mut [u8], shift: impl Fn(&mut [u8], i32)) {
+        if !row.is_empty() {
+            self.push(table, row);
+            let bytes = &mut self.tables[table].bytes;
+            let start = bytes.len() - row.len();
+            shift(&mut bytes[start..], -1);
         }
     }
 
