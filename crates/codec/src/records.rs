@@ -55,7 +55,7 @@ impl WalCoder {
             let mut batch = store.read(&mut allowance, input)?;
             self.model.reset();
             for _ in 0..count {
-                let len = self.model.code(&mut batch, &mut self.record, frame_len - at).ok_or(MISFIT)?;
+                let len = self.model.code(&mut batch, &mut self.record, 0, frame_len - at).ok_or(MISFIT)?;
                 batch.check()?;
                 let (first, end) = place(at, len);
                 ensure(end <= frame_len, MISFIT.0)?;

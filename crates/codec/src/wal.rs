@@ -10,6 +10,7 @@ use zerocopy::FromBytes;
 
 use crate::input::{Input, Result, ensure, put_number, scratch, u32_at, u64_at};
 use crate::model::record::RecordModel;
+use crate::model::shape::SLACK;
 use crate::table::{Allowance, Channel};
 use crate::{DecodeError, Store};
 
@@ -44,6 +45,8 @@ struct Walker<'a> {
     /// The end of the last record's padding.
     at: usize,
     prev: u64,
+    /// The end of the page that the buffer holds.
+    copied: usize,
 }
 
 impl<'a> Walker<'a> {
@@ -65,7 +68,7 @@ impl<'a> Walker<'a> {
                 .filter(|&at| at < PAGE_SIZE)
                 .map(|at| start + at)
         })?;
-        Some(Self { pages, address, at, prev: 0 })
+        Some(Self { pages, address, at, prev: 0, copied: 0 })
     }
 
     /// Whether the page at `at` begins as it must with `remaining` bytes of a record to come.
@@ -80,9 +83,9 @@ impl<'a> Walker<'a> {
         )
     }
 
-    /// Copies the next record to `buffer`. Returns it with its LSN and the end of its padding.
+    /// Finds the next record, and has it in `buffer`.
     #[inline(always)]
-    fn peek<'b>(&self, buffer: &'b mut Vec<u8>) -> Option<(&'b [u8], u64, usize)> {
+    fn peek(&mut self, buffer: &mut Vec<u8>) -> Option<Found> {
         let mut at = self.at;
         if at.is_multiple_of(PAGE_SIZE) {
             at += self.opens_page(at, 0).then_some(PageHeader::LEN)?;
@@ -91,20 +94,35 @@ impl<'a> Walker<'a> {
         if len < RecordHeader::LEN || len > self.pages.len() - at {
             return None;
         }
-        let (record, mut done) = (scratch(buffer, len), 0);
-        loop {
-            let piece = (len - done).min(PAGE_SIZE - at % PAGE_SIZE);
+        let (start, page_end) = (at % PAGE_SIZE, (at + 1).next_multiple_of(PAGE_SIZE));
+        let copy = scratch(buffer, PAGE_SIZE.max(start + len) + SLACK);
+        // A page is copied once for all its records. The processor stalls on reading bytes that it has only just copied.
+        if self.copied != page_end {
+            copy[start..PAGE_SIZE].copy_from_slice(&self.pages[at..page_end]);
+        }
+        let (record, mut done) = (&mut copy[start..start + len], len.min(page_end - at));
+        (at, self.copied) = (at + done, page_end);
+        while done < len {
+            at += self.opens_page(at, len - done).then_some(PageHeader::LEN)?;
+            let piece = (len - done).min(PAGE_SIZE - PageHeader::LEN);
             record[done..done + piece].copy_from_slice(&self.pages[at..at + piece]);
             (at, done) = (at + piece, done + piece);
-            if done == len {
-                break;
-            }
-            at += self.opens_page(at, len - done).then_some(PageHeader::LEN)?;
         }
         let end = at.next_multiple_of(ALIGNMENT);
         let padding = u64_at(self.pages, end - ALIGNMENT) >> ((at - 1) % ALIGNMENT * 8) >> 8;
-        (padding == 0 && Record::crc_matches(record)).then_some((record, lsn, end))
+        let found = Found { start, len, lsn, prev: u64_at(record, PREV), end };
+        (padding == 0 && Record::crc_matches(record)).then_some(found)
     }
+}
+
+struct Found {
+    /// Where the record lies in the buffer.
+    start: usize,
+    len: usize,
+    lsn: u64,
+    prev: u64,
+    /// The end of its padding in the frame.
+    end: usize,
 }
 
 #[derive(Default)]
@@ -118,7 +136,7 @@ impl WalCoder {
     pub fn encode(&mut self, store: &mut Store, frame: &[u8], out: &mut Vec<u8>) -> Option<()> {
         let mut walker = Walker::new(frame)?;
         let start = walker.at;
-        walker.prev = u64_at(walker.peek(&mut self.record)?.0, PREV);
+        walker.prev = walker.peek(&mut self.record)?.prev;
         out.extend(walker.address.to_le_bytes());
         out.extend(walker.prev.to_le_bytes());
         put_number(out, start);
@@ -127,12 +145,12 @@ impl WalCoder {
         loop {
             self.model.reset();
             let mut count = 0;
-            while let Some((record, lsn, end)) = walker.peek(&mut self.record)
-                && u64_at(record, PREV) == walker.prev
-                && (count == 0 || !self.model.is_full() && !store.writer.is_full(record.len()))
-                && self.model.accepts(record)
+            while let Some(Found { start, len, lsn, prev, end }) = walker.peek(&mut self.record)
+                && prev == walker.prev
+                && (count == 0 || !self.model.is_full() && !store.writer.is_full(len))
+                && self.model.accepts(&self.record[start..], len)
             {
-                if self.model.code(&mut store.writer, &mut self.record, usize::MAX).is_none() {
+                if self.model.code(&mut store.writer, &mut self.record, start, usize::MAX).is_none() {
                     store.writer.fail();
                 }
                 (walker.at, walker.prev, count) = (end, lsn, count + 1);
@@ -177,7 +195,7 @@ impl WalCoder {
             self.model.reset();
             for _ in 0..count {
                 let len =
-                    self.model.code(&mut batch, &mut self.record, room - framer.written()).ok_or(MISFIT)?;
+                    self.model.code(&mut batch, &mut self.record, 0, room - framer.written()).ok_or(MISFIT)?;
                 batch.check()?;
                 ensure(framer.push(&mut self.record[..len]) == len, MISFIT.0)?;
             }

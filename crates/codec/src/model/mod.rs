@@ -10,8 +10,9 @@ mod change;
 pub(crate) mod image;
 mod method;
 pub(crate) mod page;
+mod recognise;
 pub(crate) mod record;
-mod shape;
+pub(crate) mod shape;
 mod tuple;
 
 use crate::input::{u16_at, u32_at};

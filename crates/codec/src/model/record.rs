@@ -11,16 +11,13 @@ use rustc_hash::FxHashMap;
 use super::change::{self, Change, Memory, TRANSACTIONS};
 use super::image::{Image, ImageModel};
 use super::page;
-use super::shape::{Action, Block, Layout, MAX_FIELDS};
+use super::recognise::Recogniser;
+use super::shape::{Action, KIND, KIND_LEN, Layout, MAX_FIELDS, SLACK};
 use super::{shift_u32, take};
 use crate::input::{scratch, u32_at};
 use crate::table::{Channel, MAX_TABLES, copy};
 
 const XID: usize = std::mem::offset_of!(RecordHeader, xid);
-/// The info, the resource manager and the padding: the first bytes of a template.
-const KIND: std::ops::Range<usize> =
-    std::mem::offset_of!(RecordHeader, info)..std::mem::offset_of!(RecordHeader, crc);
-const KIND_LEN: usize = KIND.end - KIND.start;
 
 /// The tables that a batch starts with.
 const TEMPLATES: usize = 0;
@@ -59,6 +56,7 @@ struct Slot {
 }
 
 struct Shape {
+    /// With [`SLACK`] zeros behind it.
     template: Box<[u8]>,
     layout: Layout,
     action: Action,
@@ -66,17 +64,10 @@ struct Shape {
     tables: usize,
 }
 
-/// The encoder's view of the record that it is about to pass.
-#[derive(Default)]
-struct Parsed {
-    layout: Layout,
-    template: Vec<u8>,
-}
-
 #[derive(Default)]
 pub(crate) struct RecordModel {
     shapes: Vec<Shape>,
-    shape_numbers: FxHashMap<Box<[u8]>, u16>,
+    recogniser: Recogniser,
     relations: Vec<Relation>,
     relation_numbers: FxHashMap<([u8; 12], u8), usize>,
     tables: usize,
@@ -88,7 +79,6 @@ pub(crate) struct RecordModel {
     contexts: Vec<(u32, usize)>,
     memory: Memory,
     pub images: ImageModel,
-    parsed: Parsed,
     fields: Vec<[u8; 4]>,
 }
 
@@ -96,7 +86,7 @@ impl RecordModel {
     /// Starts a batch.
     pub fn reset(&mut self) {
         self.shapes.clear();
-        self.shape_numbers.clear();
+        self.recogniser.reset();
         self.relations.clear();
         self.relation_numbers.clear();
         (self.tables, self.context, self.xid, self.newest_xid) = (FIXED_TABLES, START, 0, 0);
@@ -111,24 +101,18 @@ impl RecordModel {
         self.tables + SHAPE_TABLES + MAX_FIELDS / 2 * (BLOCK_TABLES + RELATION_TABLES) > MAX_TABLES
     }
 
-    /// Whether `record` has well-formed headers. The encoder must ask this of each record before passing it.
-    pub fn accepts(&mut self, record: &[u8]) -> bool {
-        let Parsed { layout, template } = &mut self.parsed;
-        let body = &record[RecordHeader::LEN..];
-        let Some(len) = layout.parse(body) else { return false };
-        template.resize(KIND_LEN + len, 0);
-        let (kind, headers) = template.split_at_mut(KIND_LEN);
-        kind.copy_from_slice(&record[KIND]);
-        copy(headers, &body[..len]);
-        layout.fields.iter().for_each(|field| field.write(headers, 0));
-        true
+    /// Whether the record of `len` bytes has well-formed headers. The encoder must ask this of each record before
+    /// passing it. At least [`SLACK`] bytes follow it in `buffer`.
+    #[inline(always)]
+    pub fn accepts(&mut self, buffer: &[u8], len: usize) -> bool {
+        self.recogniser.look_at(buffer, len)
     }
 
-    /// Passes the record at the start of `buffer`, which grows as needed, and returns its length. That length,
+    /// Passes the record at `start` in `buffer`, which grows as needed, and returns its length. That length,
     /// the link to the record before and the CRC are not passed. Fails if it is longer than `room`.
     #[inline(always)]
-    pub fn code<C: Channel>(&mut self, io: &mut C, buffer: &mut Vec<u8>, room: usize) -> Option<usize> {
-        let xid = self.code_xid(io, u32_at(buffer, XID));
+    pub fn code<C: Channel>(&mut self, io: &mut C, buffer: &mut Vec<u8>, start: usize, room: usize) -> Option<usize> {
+        let xid = self.code_xid(io, u32_at(buffer, start + XID));
         let (owner, context) = self.contexts[xid as usize % TRANSACTIONS];
         let number = self.code_shape(io, select_unpredictable(owner == xid, context, START))?;
         let shape = &mut self.shapes[number];
@@ -138,7 +122,7 @@ impl RecordModel {
         let fields = &mut self.fields[..shape.layout.fields.len()];
         if C::ENCODING {
             for (value, field) in fields.iter_mut().zip(&shape.layout.fields) {
-                *value = field.read(&buffer[RecordHeader::LEN..]).to_le_bytes();
+                *value = field.read(&buffer[start + RecordHeader::LEN..]).to_le_bytes();
             }
         }
         shape.code_fields(io, &mut self.relations, xid, fields);
@@ -146,24 +130,23 @@ impl RecordModel {
         let len = |field: usize| value(field) as usize;
 
         let main_len = shape.layout.main_len.map_or(0, len);
-        let block_len =
-            |block: &Block| len(block.data_len) + block.image.map_or(0, |_| len(block.data_len + 1));
-        let headers_end = RecordHeader::LEN + shape.template.len() - KIND_LEN;
-        let total = headers_end + shape.layout.blocks.iter().map(block_len).sum::<usize>() + main_len;
+        let headers_end = RecordHeader::LEN + shape.template.len() - KIND_LEN - SLACK;
+        let total = headers_end + shape.layout.payload(len);
         if total > room {
             return None;
         }
-        let (front, main) = scratch(buffer, total).split_at_mut(total - main_len);
-        let (headers, mut payload) = front.split_at_mut(headers_end);
+        let record = &mut scratch(buffer, start + total + SLACK)[start..];
         if !C::ENCODING {
-            let (fixed, headers) = headers.split_at_mut(RecordHeader::LEN);
+            let (fixed, headers) = record.split_at_mut(RecordHeader::LEN);
+            let (kind, template) = shape.template.split_at(KIND_LEN);
             fixed[XID..XID + 4].copy_from_slice(&xid.to_le_bytes());
-            fixed[KIND].copy_from_slice(&shape.template[..KIND_LEN]);
-            copy(headers, &shape.template[KIND_LEN..]);
+            fixed[KIND].copy_from_slice(kind);
+            copy(&mut headers[..template.len()], template);
             for (field, value) in shape.layout.fields.iter().zip(&*fields) {
-                field.write(headers, u32::from_le_bytes(*value));
+                field.write(headers, template, u32::from_le_bytes(*value));
             }
         }
+        let (mut payload, main) = record[headers_end..total].split_at_mut(total - headers_end - main_len);
 
         let [new, old] = [shape.slots.first(), shape.slots.last()]
             .map(|slot| slot.map_or((0, 0), |slot| (slot.relation, slot.block)));
@@ -220,7 +203,7 @@ impl RecordModel {
 
     #[inline(always)]
     fn code_shape(&mut self, io: &mut impl Channel, context: usize) -> Option<usize> {
-        let known = || self.shape_numbers.get(&self.parsed.template[..]).copied().unwrap_or(0).to_le_bytes();
+        let known = || self.recogniser.number.to_le_bytes();
         match usize::from(u16::from_le_bytes(io.choice(context + NEXT_SHAPE, known))) {
             0 => self.code_new_shape(io),
             number => (number <= self.shapes.len()).then(|| number - 1),
@@ -229,14 +212,15 @@ impl RecordModel {
 
     #[cold]
     fn code_new_shape<C: Channel>(&mut self, io: &mut C) -> Option<usize> {
-        let template = &mut self.parsed.template;
+        let template = &mut self.recogniser.template;
         let len = u16::from_le_bytes(io.choice(TEMPLATES, || (template.len() as u16).to_le_bytes()));
         template.resize(len.into(), 0);
         io.row(TEMPLATES, template);
-        let template: Box<[u8]> = template[..].into();
         let (&[info, rmgr, ..], headers) = template.split_first_chunk::<KIND_LEN>()?;
         let mut layout = Layout::default();
         layout.parse(headers).filter(|&len| len == headers.len())?;
+
+        let template = [template, &[0; SLACK][..]].concat().into();
 
         let tables = self.tables;
         self.tables += SHAPE_TABLES + layout.blocks.len() * BLOCK_TABLES;
@@ -252,7 +236,7 @@ impl RecordModel {
         });
         let slots = slots.collect();
         if C::ENCODING {
-            self.shape_numbers.insert(template.clone(), self.shapes.len() as u16 + 1);
+            self.recogniser.learn();
         }
         self.shapes.push(Shape { action: Action::of(rmgr, info), template, layout, slots, tables });
         (self.tables <= MAX_TABLES).then(|| self.shapes.len() - 1)

@@ -1,8 +1,14 @@
 //! A record's headers, told apart into what records of one kind share and the numbers that differ.
 
-use pgreel_wal::layout::{BlockHeader, ImageHeader, Locator, part};
+use std::ops::Range;
 
-use crate::input::{u16_at, u32_at};
+use pgreel_wal::layout::{BlockHeader, ImageHeader, Locator, RecordHeader, part};
+
+use crate::input::u32_at;
+
+/// The info, the resource manager and the padding: the first bytes of a template.
+pub(super) const KIND: Range<usize> = std::mem::offset_of!(RecordHeader, info)..std::mem::offset_of!(RecordHeader, crc);
+pub(super) const KIND_LEN: usize = KIND.end - KIND.start;
 
 /// No record of PostgreSQL's has more: five for each of 33 blocks, a top xid and the main data's length.
 pub(super) const MAX_FIELDS: usize = 168;
@@ -11,27 +17,29 @@ pub(super) const MAX_FIELDS: usize = 168;
 #[derive(Clone, Copy)]
 pub(super) struct Field {
     at: u16,
-    len: u8,
+    /// Which of the four bytes from there on are the field's.
+    mask: u32,
 }
+
+/// How far [`Field`] may reach beyond the headers.
+pub(crate) const SLACK: usize = 8;
 
 impl Field {
     #[inline(always)]
     pub fn read(self, headers: &[u8]) -> u32 {
-        match self.len {
-            1 => headers[usize::from(self.at)].into(),
-            2 => u16_at(headers, self.at.into()).into(),
-            _ => u32_at(headers, self.at.into()),
-        }
+        u32_at(headers, self.at.into()) & self.mask
     }
 
+    /// The bytes just behind the field become the template's, so fields are written in their order.
     #[inline(always)]
-    pub fn write(self, headers: &mut [u8], value: u32) {
-        let field = &mut headers[self.at.into()..];
-        match self.len {
-            1 => field[0] = value as u8,
-            2 => field[..2].copy_from_slice(&(value as u16).to_le_bytes()),
-            _ => field[..4].copy_from_slice(&value.to_le_bytes()),
-        }
+    pub fn write(self, headers: &mut [u8], template: &[u8], value: u32) {
+        let word = u32_at(template, self.at.into()) & !self.mask | value & self.mask;
+        headers[self.at.into()..][..4].copy_from_slice(&word.to_le_bytes());
+    }
+
+    /// Where the field is in the headers.
+    pub fn place(self) -> Range<usize> {
+        self.at.into()..usize::from(self.at) + self.mask.count_ones() as usize / 8
     }
 }
 
@@ -57,6 +65,13 @@ pub(super) struct Layout {
 }
 
 impl Layout {
+    /// How many bytes follow the headers, given the fields' values.
+    #[inline(always)]
+    pub fn payload(&self, value: impl Fn(usize) -> usize) -> usize {
+        let of_block = |block: &Block| value(block.data_len) + block.image.map_or(0, |_| value(block.data_len + 1));
+        self.blocks.iter().map(of_block).sum::<usize>() + self.main_len.map_or(0, &value)
+    }
+
     /// Reads the headers that `body`, a record after its fixed header, begins with, and returns their length.
     ///
     /// With every field zero, the headers alone are such a body.
@@ -119,14 +134,11 @@ impl Cursor<'_> {
     }
 
     #[inline(always)]
-    fn field(&mut self, len: u8) -> Option<usize> {
-        let field = Field { at: self.at as u16, len };
-        self.at += usize::from(len);
-        if self.at > self.body.len() || self.fields.len() == MAX_FIELDS {
-            return None;
-        }
-        self.fields.push(field);
-        Some(field.read(self.body) as usize)
+    fn field(&mut self, len: usize) -> Option<usize> {
+        let bytes = self.body.get(self.at..self.at + len).filter(|_| self.fields.len() < MAX_FIELDS)?;
+        self.fields.push(Field { at: self.at as u16, mask: u32::MAX >> (32 - 8 * len) });
+        self.at += len;
+        Some(bytes.iter().rfold(0, |value, &byte| value << 8 | usize::from(byte)))
     }
 }
 

@@ -33,7 +33,6 @@ impl Tuples {
 
 /// A heap tuple's fixed header and the byte after it, which is padding or the start of the null bitmap.
 pub(super) const HEAP_HEADER: usize = 24;
-const CTID: usize = 12;
 /// Where the part of the header that WAL records carry begins: two info masks, the body's offset, one more byte.
 pub(super) const LOGGED_FROM: usize = 18;
 pub(super) const LOGGED_HEADER: usize = HEAP_HEADER - LOGGED_FROM;
@@ -60,8 +59,44 @@ pub(super) fn bitmap<'a>(
 /// The two headers that the next tuple on a page is likely to share, less their own addresses.
 #[derive(Clone, Copy, Default)]
 pub(super) struct RecentHeaders {
-    usual: [u8; HEAP_HEADER],
-    latest: [u8; HEAP_HEADER],
+    usual: HeaderWords,
+    latest: HeaderWords,
+}
+
+/// A heap tuple's header. Unlike bytes that are changed two at a time, words stay in registers.
+#[derive(Clone, Copy, Default, Eq)]
+struct HeaderWords([u64; HEAP_HEADER / 8]);
+
+impl PartialEq for HeaderWords {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).fold(0, |difference, (a, b)| difference | a ^ b) == 0
+    }
+}
+
+impl HeaderWords {
+    #[inline(always)]
+    fn read(bytes: &[u8; HEAP_HEADER]) -> Self {
+        Self([u64_at(bytes, 0), u64_at(bytes, 8), u64_at(bytes, 16)])
+    }
+
+    #[inline(always)]
+    fn write(self, bytes: &mut [u8; HEAP_HEADER]) {
+        for (bytes, word) in bytes.as_chunks_mut().0.iter_mut().zip(self.0) {
+            *bytes = word.to_le_bytes();
+        }
+    }
+
+    /// As [`Tid::shift`], for the address at byte 12.
+    #[inline(always)]
+    fn shifted(mut self, address: Tid, sign: i32) -> Self {
+        for (at, amount) in [(12, (address.block >> 16) as u16), (14, address.block as u16), (16, address.item)] {
+            let (word, shift) = (&mut self.0[at / 8], at % 8 * 8);
+            let sum = ((*word >> shift) as u16).wrapping_add(amount.wrapping_mul(sign as u16));
+            *word = *word & !(0xffff << shift) | u64::from(sum) << shift;
+        }
+        self
+    }
 }
 
 const USUAL: u8 = 0;
@@ -80,9 +115,8 @@ pub(super) fn stored_heap<C: Channel>(
     let Some((header, rest)) = tuple.split_first_chunk_mut::<HEAP_HEADER>() else {
         return io.row(tables.extra(), tuple);
     };
-    let mut relative = *header;
+    let mut relative = HeaderWords::read(header).shifted(address, -1);
     let [choice] = io.choice(tables.choice(), || {
-        address.shift(&mut relative, CTID, -1);
         [if relative == recent.usual {
             USUAL
         } else if relative == recent.latest {
@@ -92,14 +126,19 @@ pub(super) fn stored_heap<C: Channel>(
         }]
     });
     match choice {
-        USUAL => *header = recent.usual,
-        LATEST => (*header, recent.usual, recent.latest) = (recent.latest, recent.latest, recent.usual),
+        USUAL => relative = recent.usual,
+        LATEST => (relative, recent.usual, recent.latest) = (recent.latest, recent.latest, recent.usual),
         _ => {
-            io.row(tables.header(), &mut relative);
-            (*header, recent.latest) = (relative, relative);
+            let mut row = [0; HEAP_HEADER];
+            relative.write(&mut row);
+            io.row(tables.header(), &mut row);
+            relative = HeaderWords::read(&row);
+            recent.latest = relative;
         }
     }
-    address.shift(header, CTID, 1);
+    if !C::ENCODING {
+        relative.shifted(address, 1).write(header);
+    }
     let (body, has_nulls) = bitmap(io, tables, &header[LOGGED_FROM..], rest);
     io.row(tables.body(has_nulls), body);
 }

@@ -14,7 +14,9 @@ const KEPT: usize = 24 << 20;
 /// The rows of one table.
 #[derive(Default)]
 pub(super) struct Rows {
+    /// The rows take the first `len` bytes.
     bytes: Vec<u8>,
+    len: usize,
     /// The length of every row, or zero if there are none or they differ.
     width: usize,
     /// Where each row ends, if they differ.
@@ -23,7 +25,7 @@ pub(super) struct Rows {
 
 impl Rows {
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.len
     }
 
     pub fn width(&self) -> Option<usize> {
@@ -45,16 +47,41 @@ impl Rows {
         }
     }
 
+    /// Returns the row's copy.
     #[inline(always)]
-    fn push(&mut self, row: &[u8]) {
+    fn push(&mut self, row: &[u8]) -> &mut [u8] {
         if row.len() != self.width {
             self.note_length(row.len());
         }
-        self.bytes.extend_from_slice(row);
+        let place = self.extend(row.len());
+        copy(place, row);
+        place
     }
 
+    #[inline(always)]
+    fn extend(&mut self, len: usize) -> &mut [u8] {
+        let start = self.len;
+        self.len += len;
+        if self.len > self.bytes.len() {
+            self.grow();
+        }
+        &mut self.bytes[start..start + len]
+    }
+
+    /// Only a little is zeroed at a time, since memory costs nothing until then.
+    #[cold]
+    fn grow(&mut self) {
+        self.bytes.resize(self.len + self.len.min(4096), 0);
+    }
+
+    #[inline(always)]
     fn note_length(&mut self, len: usize) {
-        if self.bytes.is_empty() {
+        if self.ends.is_empty() { self.note_other_width(len) } else { self.ends.push((self.len + len) as u32) }
+    }
+
+    #[cold]
+    fn note_other_width(&mut self, len: usize) {
+        if self.len == 0 {
             self.width = len;
             return;
         }
@@ -120,7 +147,7 @@ impl Writer {
             put_number(&mut self.directory, plan.cut.head / LANE);
             put_number(&mut self.directory, plan.cut.foot / LANE);
             if plan.filters.is_empty() {
-                text.extend_from_slice(&rows.bytes);
+                text.extend_from_slice(&rows.bytes[..rows.len]);
             } else {
                 put_number(&mut self.directory, rows.count());
                 self.split(zstd, rows, &plan, text);
@@ -146,9 +173,8 @@ impl Writer {
                 *rows = Rows::default();
             } else {
                 kept += capacity;
-                rows.bytes.clear();
                 rows.ends.clear();
-                rows.width = 0;
+                (rows.len, rows.width) = (0, 0);
             }
         }
         tables.truncate(self.used);
@@ -211,19 +237,17 @@ impl Channel for Writer {
         self.weight += rest.len() * (N + 2);
         let table = self.table(table);
         if table.width == N {
-            table.bytes.extend_from_slice(rest.as_flattened());
+            table.extend(rest.len() * N).copy_from_slice(rest.as_flattened());
         } else {
-            rest.iter().for_each(|row| table.push(row));
+            rest.iter().for_each(|row| _ = table.push(row));
         }
     }
 
     #[inline(always)]
     fn predicted(&mut self, table: usize, row: &mut [u8], shift: impl Fn(&mut [u8], i32)) {
         if !row.is_empty() {
-            self.push(table, row);
-            let bytes = &mut self.tables[table].bytes;
-            let start = bytes.len() - row.len();
-            shift(&mut bytes[start..], -1);
+            self.weight += row.len() + 2;
+            shift(self.table(table).push(row), -1);
         }
     }
 
