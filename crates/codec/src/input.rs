@@ -83,3 +83,12 @@ pub(crate) fn u64_at(bytes: &[u8], at: usize) -> u64 {
 fn array_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
 }
+
+/// A bit for each byte of `word` that is not zero.
+#[inline(always)]
+pub(crate) fn nonzero_bytes(word: u64) -> u8 {
+    const LOW_BITS: u64 = u64::from_le_bytes([0x7f; 8]);
+    let top_bits = (((word & LOW_BITS) + LOW_BITS) | word) & !LOW_BITS;
+    // The product gathers the top bit of each byte in the highest byte.
+    (top_bits.wrapping_mul(0x0002_0408_1020_4081) >> 56) as u8
+}

@@ -4,11 +4,10 @@ use pgreel_wal::PAGE_SIZE;
 
 use crate::Store;
 use crate::input::{Input, Result, ensure, put_number, scratch};
+use crate::lz::Effort;
 use crate::model::page::{self, Page, PageModel, Relation};
 use crate::table::{Allowance, Channel};
 
-/// Level 1 is a tenth faster, and makes a backup two percent larger.
-const TEXT_LEVEL: i32 = 3;
 /// The tables of each page's group, and of bytes too few for a page. The groups' own tables follow.
 const GROUPS: usize = 0;
 const TAIL: usize = 1;
@@ -38,7 +37,7 @@ impl PagesCoder {
                 count += 1;
             }
             put_number(out, count);
-            store.write(TEXT_LEVEL, &mut allowance, out)?;
+            store.write(Effort::Quick, &mut allowance, out)?;
         }
         self.page = copy;
         Some(())

@@ -9,12 +9,12 @@ use pgreel_wal::{Lsn, Major, PAGE_SIZE, Record, SegmentSize};
 use zerocopy::FromBytes;
 
 use crate::input::{Input, Result, ensure, put_number, scratch, u32_at, u64_at};
+use crate::lz::Effort;
 use crate::model::record::RecordModel;
 use crate::model::shape::SLACK;
 use crate::table::{Allowance, Channel};
 use crate::{DecodeError, Store};
 
-const TEXT_LEVEL: i32 = 3;
 /// A run never reaches a multiple of this, so the only long header is at the start of the frame.
 pub(crate) const LARGEST_SEGMENT: u64 = 1 << 30;
 /// The magic, flags and timeline of a page, which are kept rather than worked out.
@@ -159,7 +159,7 @@ impl WalCoder {
             if count == 0 {
                 break;
             }
-            store.write(TEXT_LEVEL, &mut allowance, out)?;
+            store.write(Effort::Thorough, &mut allowance, out)?;
         }
 
         let end = Some(walker.at).filter(|&end| end > start)?;
@@ -170,7 +170,7 @@ impl WalCoder {
             label[FLAGS] &= !(PageHeader::CONTINUES as u8);
             store.writer.push(LABELS, &label);
         }
-        store.write(TEXT_LEVEL, &mut allowance, out)
+        store.write(Effort::Thorough, &mut allowance, out)
     }
 
     pub fn decode(&mut self, store: &mut Store, input: &mut Input, frame: &mut [u8]) -> Result<()> {
@@ -194,8 +194,10 @@ impl WalCoder {
             let mut batch = store.read(&mut allowance, input)?;
             self.model.reset();
             for _ in 0..count {
-                let len =
-                    self.model.code(&mut batch, &mut self.record, 0, room - framer.written()).ok_or(MISFIT)?;
+                let len = self
+                    .model
+                    .code(&mut batch, &mut self.record, 0, room - framer.written())
+                    .ok_or(MISFIT)?;
                 batch.check()?;
                 ensure(framer.push(&mut self.record[..len]) == len, MISFIT.0)?;
             }

@@ -181,8 +181,13 @@ impl<'a> Change<'a> {
         let added = self.adds().map(|at| (at, self.memory.items(self.new).added));
         io.predicted(table, main, |main, sign| {
             let mut shift_byte = |at: usize, amount: u8| {
-                if let Some(byte) = main.get_mut(at) {
-                    *byte = byte.wrapping_add(amount.wrapping_mul(sign as u8));
+                let shifted = |byte: u8| byte.wrapping_add(amount.wrapping_mul(sign as u8));
+                // The item is read whole below, which is slow after a store to half of it.
+                if let Some(item) = main.get_mut(at..at + 2) {
+                    let old = u16_at(item, 0);
+                    item.copy_from_slice(&(old & 0xff00 | u16::from(shifted(old as u8))).to_le_bytes());
+                } else if let Some(byte) = main.get_mut(at) {
+                    *byte = shifted(*byte);
                 }
             };
             if let Some((at, added)) = added {

@@ -72,7 +72,12 @@ impl Recogniser {
         self.layout.fields.iter().for_each(|field| mask[field.place()].fill(0));
         [&mut headers, &mut mask].into_iter().for_each(|bytes| bytes.resize(len + SLACK, 0));
         let words = (0..len).step_by(8).map(|at| (u64_at(&mask, at), u64_at(&headers, at))).collect();
-        self.patterns.push(Pattern { kind: u32_at(&self.template, 0), words, len, layout: self.layout.clone() });
+        self.patterns.push(Pattern {
+            kind: u32_at(&self.template, 0),
+            words,
+            len,
+            layout: self.layout.clone(),
+        });
         self.numbers.insert(self.template[..].into(), self.patterns.len() as u16);
     }
 }

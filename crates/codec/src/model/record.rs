@@ -111,7 +111,13 @@ impl RecordModel {
     /// Passes the record at `start` in `buffer`, which grows as needed, and returns its length. That length,
     /// the link to the record before and the CRC are not passed. Fails if it is longer than `room`.
     #[inline(always)]
-    pub fn code<C: Channel>(&mut self, io: &mut C, buffer: &mut Vec<u8>, start: usize, room: usize) -> Option<usize> {
+    pub fn code<C: Channel>(
+        &mut self,
+        io: &mut C,
+        buffer: &mut Vec<u8>,
+        start: usize,
+        room: usize,
+    ) -> Option<usize> {
         let xid = self.code_xid(io, u32_at(buffer, start + XID));
         let (owner, context) = self.contexts[xid as usize % TRANSACTIONS];
         let number = self.code_shape(io, select_unpredictable(owner == xid, context, START))?;

@@ -7,7 +7,8 @@ use pgreel_wal::layout::{BlockHeader, ImageHeader, Locator, RecordHeader, part};
 use crate::input::u32_at;
 
 /// The info, the resource manager and the padding: the first bytes of a template.
-pub(super) const KIND: Range<usize> = std::mem::offset_of!(RecordHeader, info)..std::mem::offset_of!(RecordHeader, crc);
+pub(super) const KIND: Range<usize> =
+    std::mem::offset_of!(RecordHeader, info)..std::mem::offset_of!(RecordHeader, crc);
 pub(super) const KIND_LEN: usize = KIND.end - KIND.start;
 
 /// No record of PostgreSQL's has more: five for each of 33 blocks, a top xid and the main data's length.
@@ -68,7 +69,8 @@ impl Layout {
     /// How many bytes follow the headers, given the fields' values.
     #[inline(always)]
     pub fn payload(&self, value: impl Fn(usize) -> usize) -> usize {
-        let of_block = |block: &Block| value(block.data_len) + block.image.map_or(0, |_| value(block.data_len + 1));
+        let of_block =
+            |block: &Block| value(block.data_len) + block.image.map_or(0, |_| value(block.data_len + 1));
         self.blocks.iter().map(of_block).sum::<usize>() + self.main_len.map_or(0, &value)
     }
 

@@ -90,7 +90,9 @@ impl HeaderWords {
     /// As [`Tid::shift`], for the address at byte 12.
     #[inline(always)]
     fn shifted(mut self, address: Tid, sign: i32) -> Self {
-        for (at, amount) in [(12, (address.block >> 16) as u16), (14, address.block as u16), (16, address.item)] {
+        for (at, amount) in
+            [(12, (address.block >> 16) as u16), (14, address.block as u16), (16, address.item)]
+        {
             let (word, shift) = (&mut self.0[at / 8], at % 8 * 8);
             let sum = ((*word >> shift) as u16).wrapping_add(amount.wrapping_mul(sign as u16));
             *word = *word & !(0xffff << shift) | u64::from(sum) << shift;

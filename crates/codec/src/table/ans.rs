@@ -63,7 +63,9 @@ impl Histogram {
     #[inline(always)]
     pub fn estimate(&self, len: usize) -> usize {
         let whole = log2(len as u32);
-        let bits = self.counts[..self.distinct].iter().map(|&count| (count as f32 * (whole - log2(count))) as i32 + 7);
+        let bits = self.counts[..self.distinct]
+            .iter()
+            .map(|&count| (count as f32 * (whole - log2(count))) as i32 + 7);
         bits.sum::<i32>() as usize / 8 + 6
     }
 
@@ -264,7 +266,10 @@ struct Transition {
 }
 
 pub(super) fn decode(input: &mut Input, out: &mut [u8]) -> Result<()> {
-    accelerated(#[inline(always)] || decode_inline(input, out))
+    accelerated(
+        #[inline(always)]
+        || decode_inline(input, out),
+    )
 }
 
 #[inline(always)]

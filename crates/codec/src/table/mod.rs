@@ -15,14 +15,14 @@ use reader::{Batch, Reader};
 use writer::Writer;
 
 use crate::input::{Input, Result};
-use crate::lz::Zstd;
+use crate::lz::{Effort, Zstd};
 
 /// The most tables in a batch.
 pub(crate) const MAX_TABLES: usize = 1 << 16;
 const MAX_HEAD: usize = 256;
 const MAX_FOOT: usize = 32;
 /// The most bytes of cells and text in a batch.
-const MAX_BATCH: usize = 32 << 20;
+pub(crate) const MAX_BATCH: usize = 32 << 20;
 
 /// Both directions, and the buffers that they share.
 #[derive(Default)]
@@ -34,10 +34,10 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Appends the writer's rows to `out` as a batch, with its text at zstd's `level`, and starts a new one.
+    /// Appends the writer's rows to `out` as a batch, and starts a new one.
     /// Fails if the batch is beyond what a decoder accepts.
-    pub fn write(&mut self, level: i32, allowance: &mut Allowance, out: &mut Vec<u8>) -> Option<()> {
-        self.writer.finish(&mut self.zstd, level, &mut self.text, allowance, out).then_some(())
+    pub fn write(&mut self, effort: Effort, allowance: &mut Allowance, out: &mut Vec<u8>) -> Option<()> {
+        self.writer.finish(&mut self.zstd, effort, &mut self.text, allowance, out).then_some(())
     }
 
     /// Unpacks the batch at the start of `input`.
@@ -109,7 +109,6 @@ pub(crate) trait Channel {
         self.row(table, &mut row);
         row
     }
-
 }
 
 /// `copy_from_slice`, without a call for the short lengths that most rows have.

@@ -17,9 +17,9 @@ const RUN: usize = 8;
 const MAX_SAMPLE: usize = 256;
 /// Bits per row by which lanes may fall behind before the search for more of them stops.
 const PATIENCE: f32 = 40.0;
-/// Bits per row that a lane may lose and still be chosen, because lanes are faster than zstd.
-const LANE_BONUS: f32 = 0.25;
-const MATCH_BITS: f32 = 20.0;
+/// Bits per row that a lane must gain to be chosen, because the whole text has more repeats than a sample shows.
+const LANE_HANDICAP: f32 = 1.0;
+const MATCH_BITS: f32 = 12.0;
 
 #[derive(Default)]
 pub(super) struct Plan {
@@ -125,7 +125,7 @@ impl Planner {
             let as_text = self.gather(end, filters.len() * LANE);
             let (filter, as_lane) = self.best_filter(rows);
             filters.push(filter);
-            gain += as_text - as_lane + LANE_BONUS;
+            gain += as_text - as_lane - LANE_HANDICAP;
             if gain > best.0 {
                 best = (gain, filters.len());
             }
@@ -163,8 +163,8 @@ impl Planner {
             return (Filter::None, 64.0 / rows as f32);
         }
         let sampled = self.values.len() / (RUN + 1) * RUN;
-        // A sample understates entropy by about a bit for each distinct byte, which also has to be described.
-        let novelty = 1.2 + 7.0 * sampled as f32 / rows as f32;
+        // A sample understates entropy by about two bits for each distinct byte, which also has to be described.
+        let novelty = 2.0 + 7.0 * sampled as f32 / rows as f32;
         let mut best = (Filter::None, f32::MAX);
         for filter in Filter::ALL {
             let mut counts = [[0u16; 256]; LANE];
@@ -195,7 +195,7 @@ impl Planner {
 
 fn literal_bits(before: u8, byte: u8) -> f32 {
     match byte {
-        0 => 1.5,
+        0 => 0.7,
         _ if byte.is_ascii_digit() || byte.is_ascii_hexdigit() && before.is_ascii_hexdigit() => 5.5,
         // Words that are new to a small sample will mostly have been seen in the whole table.
         _ if [before, byte].iter().all(|&byte| byte.is_ascii_alphabetic() || byte == b' ') => 1.0,

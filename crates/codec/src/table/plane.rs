@@ -3,7 +3,7 @@
 use super::ans;
 use crate::DecodeError;
 use crate::cpu::accelerated;
-use crate::input::{Input, Result, put_number, scratch, u64_at};
+use crate::input::{Input, Result, nonzero_bytes, put_number, scratch, u64_at};
 use crate::lz::Zstd;
 
 const CONSTANT: u8 = 0;
@@ -55,7 +55,10 @@ impl Encoder {
     }
 
     fn encode_dense(&mut self, zstd: &mut Zstd, plane: &[u8], out: &mut Vec<u8>) {
-        accelerated(#[inline(always)] || self.encode_dense_inline(zstd, plane, out))
+        accelerated(
+            #[inline(always)]
+            || self.encode_dense_inline(zstd, plane, out),
+        )
     }
 
     #[inline(always)]
@@ -77,9 +80,16 @@ impl Encoder {
             self.trial.clear();
             zstd.compress(1, plane, &mut self.trial);
             if self.trial.len() + 2 < size {
-                out.push(ZSTD);
-                put_number(out, self.trial.len());
-                return out.extend_from_slice(&self.trial);
+                return self.put_trial(out);
+            }
+        }
+        // Huffman codes are twice as fast as ANS both ways, and as short unless some byte is likely.
+        if histogram.is_some() && plane.len() >= 2048 && size * 16 >= plane.len() * 7 {
+            self.trial.clear();
+            if zstd.compress_literally(plane, &mut self.trial).is_some()
+                && self.trial.len() < size + size / 128
+            {
+                return self.put_trial(out);
             }
         }
         let (method, bytes) = match histogram {
@@ -88,6 +98,12 @@ impl Encoder {
         };
         out.push(method);
         out.extend_from_slice(bytes);
+    }
+
+    fn put_trial(&self, out: &mut Vec<u8>) {
+        out.push(ZSTD);
+        put_number(out, self.trial.len());
+        out.extend_from_slice(&self.trial);
     }
 }
 
@@ -109,16 +125,13 @@ fn dominant_byte(plane: &[u8]) -> Option<u8> {
 }
 
 fn find_exceptions(plane: &[u8], usual: u8, positions: &mut Vec<u16>) {
-    const LOW_BITS: u64 = u64::from_le_bytes([0x7f; 8]);
     positions.clear();
     let (blocks, rest) = plane.as_chunks::<64>();
     for (block, bytes) in blocks.iter().enumerate().filter(|(_, bytes)| **bytes != [usual; 64]) {
         let mut mask = 0;
         for (i, word) in bytes.as_chunks().0.iter().enumerate() {
             let difference = u64::from_le_bytes(*word) ^ u64::from_le_bytes([usual; 8]);
-            let top_bits = (((difference & LOW_BITS) + LOW_BITS) | difference) & !LOW_BITS;
-            // The product gathers the top bit of each byte in the highest byte.
-            mask |= (top_bits.wrapping_mul(0x0002_0408_1020_4081) >> 56) << (i * 8);
+            mask |= u64::from(nonzero_bytes(difference)) << (i * 8);
         }
         while mask != 0 {
             positions.push(block as u16 * 64 + mask.trailing_zeros() as u16);

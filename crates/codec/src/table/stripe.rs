@@ -93,12 +93,29 @@ pub(super) struct Encoder {
 
 impl Encoder {
     /// `cells` holds at least one row of `width` bytes, which are padded with zeros to a lane for each filter.
-    pub fn encode(&mut self, zstd: &mut Zstd, filters: &[Filter], cells: &[u8], width: usize, out: &mut Vec<u8>) {
-        accelerated(#[inline(always)] || self.encode_inline(zstd, filters, cells, width, out))
+    pub fn encode(
+        &mut self,
+        zstd: &mut Zstd,
+        filters: &[Filter],
+        cells: &[u8],
+        width: usize,
+        out: &mut Vec<u8>,
+    ) {
+        accelerated(
+            #[inline(always)]
+            || self.encode_inline(zstd, filters, cells, width, out),
+        )
     }
 
     #[inline(always)]
-    fn encode_inline(&mut self, zstd: &mut Zstd, filters: &[Filter], cells: &[u8], width: usize, out: &mut Vec<u8>) {
+    fn encode_inline(
+        &mut self,
+        zstd: &mut Zstd,
+        filters: &[Filter],
+        cells: &[u8],
+        width: usize,
+        out: &mut Vec<u8>,
+    ) {
         let rows = cells.len() / width;
         let (planes, spacing) = planes(&mut self.planes, rows, filters.len() * LANE);
         let varying = varying_lanes(cells, width);
@@ -130,7 +147,8 @@ impl Encoder {
             }
             let constants = filters[lane].apply(start, start).to_le_bytes();
             for (byte, plane) in planes.chunks_exact(spacing).map(|plane| &plane[..rows]).enumerate() {
-                let plane = if varying[lane] && !plane::is_constant(plane) { plane } else { &constants[byte..=byte] };
+                let plane =
+                    if varying[lane] && !plane::is_constant(plane) { plane } else { &constants[byte..=byte] };
                 if plane != [0] {
                     out[descriptor] |= 1 << byte;
                     self.plane.encode(zstd, plane, out);
@@ -213,11 +231,20 @@ impl Decoder {
         width: usize,
         cells: &mut [u8],
     ) -> Result<()> {
-        accelerated(#[inline(always)] || self.decode_inline(zstd, input, width, cells))
+        accelerated(
+            #[inline(always)]
+            || self.decode_inline(zstd, input, width, cells),
+        )
     }
 
     #[inline(always)]
-    fn decode_inline(&mut self, zstd: &mut Zstd, input: &mut Input, width: usize, cells: &mut [u8]) -> Result<()> {
+    fn decode_inline(
+        &mut self,
+        zstd: &mut Zstd,
+        input: &mut Input,
+        width: usize,
+        cells: &mut [u8],
+    ) -> Result<()> {
         let rows = cells.len() / width;
         ensure(rows <= STRIPE, "a stripe is too long")?;
         let (planes, spacing) = planes(&mut self.planes, rows, width);

@@ -4,7 +4,7 @@ use super::plan::{Plan, Planner};
 use super::stripe::{self, LANE, STRIPE};
 use super::{Allowance, Channel, MAX_TABLES, copy};
 use crate::input::{put_number, scratch};
-use crate::lz::Zstd;
+use crate::lz::{Effort, Zstd};
 
 /// A batch is stored once its rows weigh this much: enough for a usual segment to make one.
 const FULL: usize = 19 << 20;
@@ -76,7 +76,11 @@ impl Rows {
 
     #[inline(always)]
     fn note_length(&mut self, len: usize) {
-        if self.ends.is_empty() { self.note_other_width(len) } else { self.ends.push((self.len + len) as u32) }
+        if self.ends.is_empty() {
+            self.note_other_width(len)
+        } else {
+            self.ends.push((self.len + len) as u32)
+        }
     }
 
     #[cold]
@@ -130,7 +134,7 @@ impl Writer {
     pub fn finish(
         &mut self,
         zstd: &mut Zstd,
-        level: i32,
+        effort: Effort,
         text: &mut Vec<u8>,
         allowance: &mut Allowance,
         out: &mut Vec<u8>,
@@ -158,7 +162,7 @@ impl Writer {
         }
         text.extend_from_slice(&self.directory);
         self.packed_text.clear();
-        zstd.compress(level, text, &mut self.packed_text);
+        zstd.compress_text(effort, text, &mut self.packed_text);
         for number in [next, cells, text.len(), self.directory.len(), self.packed_text.len()] {
             put_number(out, number);
         }
