@@ -111,7 +111,20 @@ impl Framer {
         Ok(())
     }
 
-    /// Likewise, for a caller that checks the parts of the content that it uses.
+    /// Fails where [`decode`](Self::decode) would, without spelling out the zeros at the end.
+    pub(crate) fn check(
+        &mut self,
+        secrets: &Secrets,
+        key: &str,
+        info: &FrameInfo,
+        packed: &[u8],
+    ) -> Result<()> {
+        info.codec(key)?;
+        let info = FrameInfo { content: Content { len: info.content.used, ..info.content }, ..*info };
+        self.decode(secrets, key, &info, packed, &mut Vec::new())
+    }
+
+    /// As [`decode`](Self::decode), for a caller that checks the parts of the content that it uses.
     pub(crate) fn decode_unchecked(
         &mut self,
         key: &str,

@@ -214,6 +214,14 @@ impl StoredFile {
 
     /// Reads all of the file back.
     pub fn check(&self) -> Result<()> {
-        self.for_each_frame(|_| Ok(()))
+        if let Body::Streamed(_) = self.body {
+            return self.for_each_frame(|_| Ok(()));
+        }
+        let shared = self.cluster.shared();
+        let check = |Object { head, bytes }: &Object| {
+            let framer = &mut shared.jobs.take().framer;
+            head.open(0, (0, bytes), |info, packed| framer.check(&shared.secrets, &head.key, info, packed))
+        };
+        (0..self.frames()).try_for_each(|frame| self.with_object(frame, check).map(drop))
     }
 }
