@@ -8,10 +8,14 @@ use crate::execute::{Executor, WORKER_MEMORY};
 use crate::{Options, RedoError, Statistics, Storage};
 
 const SMALLEST_BATCH: usize = 256 << 10;
+/// A few segments.
+const SMALL_BATCH: usize = 48 << 20;
 
 pub(crate) struct Pipeline<'scope> {
     /// The memory that one batch may take.
     pub budget: usize,
+    /// What that may grow to.
+    most: usize,
     mode: Mode<'scope>,
 }
 
@@ -20,7 +24,7 @@ enum Mode<'scope> {
     /// One batch is executed while the next is filled. There is never a third.
     Background {
         batches: SyncSender<Batch>,
-        spent: Receiver<Result<(), RedoError>>,
+        spent: Receiver<Result<usize, RedoError>>,
         busy: bool,
         thread: ScopedJoinHandle<'scope, Statistics>,
     },
@@ -35,7 +39,7 @@ impl<'scope> Pipeline<'scope> {
 
         let mut executor = Executor::new(storage, &options.control, workers);
         if options.jobs <= 1 {
-            return Self { budget, mode: Mode::Inline(Box::new(executor)) };
+            return Self { budget, most: budget, mode: Mode::Inline(Box::new(executor)) };
         }
         let ((batches, inbox), (outbox, spent)) = (sync_channel(0), sync_channel(1));
         let thread = scope.spawn(move || {
@@ -45,14 +49,26 @@ impl<'scope> Pipeline<'scope> {
             }
             executor.statistics()
         });
-        Self { budget, mode: Mode::Background { batches, spent, busy: false, thread } }
+        Self { budget, most: budget, mode: Mode::Background { batches, spent, busy: false, thread } }
+    }
+
+    /// Takes no more memory than proves useful. On a virtual machine, memory that was never used can cost more than the replay.
+    pub fn start_small(&mut self) {
+        self.budget = self.most.min(SMALL_BATCH);
+    }
+
+    /// A larger batch pays off where pages are read again and again, each time for a few changes.
+    fn adapt(&mut self, bytes_read: usize) {
+        if bytes_read > self.budget {
+            self.budget = self.most.min(2 * self.budget);
+        }
     }
 
     /// Has `batch` executed after all earlier ones.
     pub fn submit(&mut self, batch: Batch) -> Result<(), RedoError> {
         self.wait()?;
         match &mut self.mode {
-            Mode::Inline(executor) => executor.run(batch),
+            Mode::Inline(executor) => executor.run(batch).map(|read| self.adapt(read)),
             Mode::Background { batches, busy, .. } => {
                 batches.send(batch).expect("the executor has panicked");
                 *busy = true;
@@ -77,7 +93,7 @@ impl<'scope> Pipeline<'scope> {
         match &mut self.mode {
             Mode::Background { spent, busy: busy @ true, .. } => {
                 *busy = false;
-                spent.recv().expect("the executor has panicked")
+                spent.recv().expect("the executor has panicked").map(|read| self.adapt(read))
             }
             _ => Ok(()),
         }

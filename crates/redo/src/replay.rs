@@ -59,6 +59,12 @@ impl<'a> Replay<'a> {
         Self { storage, options, scanner, spare: Spare::default(), last: None, reached: options.label.start }
     }
 
+    /// Begins with small batches, which leave the pages in the storage sooner and need less memory. They grow as far as
+    /// that saves reading pages again. Without this, more of what is dropped later is never written.
+    pub fn start_small(&mut self) {
+        self.scanner.pipeline.start_small();
+    }
+
     /// Where the WAL is needed from next.
     pub fn position(&self) -> Lsn {
         self.last.as_ref().map_or(self.options.label.start, |last| last.end)

@@ -150,6 +150,9 @@ impl<'a> Native<'a> {
         options.filter = databases.map(|databases| databases.filter());
         files.while_deferred(&directory, |storage| {
             let result = pgreel_redo::replay(storage, &options, |mut run| {
+                if plan.survey.dropped_databases.is_empty() {
+                    run.start_small();
+                }
                 if let Reach::Handover(checkpoint) = self.reach {
                     let handover = replay::hand_over(run, &plan.wal, checkpoint, progress)?;
                     let label = handover.label.format(backup.control.segment_size()).into_bytes();

@@ -57,7 +57,15 @@ impl<'a> Executor<'a> {
         statistics
     }
 
-    pub fn run(&mut self, batch: Batch) -> Result<(), RedoError> {
+    /// Returns how many bytes of pages it has read.
+    pub fn run(&mut self, batch: Batch) -> Result<usize, RedoError> {
+        let pages_read =
+            |it: &Self| it.workers.iter().map(|worker| worker.statistics.pages_read).sum::<u64>();
+        let before = pages_read(self);
+        self.execute(batch).map(|()| (pages_read(self) - before) as usize * PAGE_SIZE)
+    }
+
+    fn execute(&mut self, batch: Batch) -> Result<(), RedoError> {
         let (files, begun) = (self.files, Instant::now());
         self.batches += 1;
         self.forget_missing(&batch);
