@@ -2,7 +2,7 @@
 //!
 //! The names of the fields here are those of `status --json`, on which monitoring relies. Add to them; never rename.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
@@ -68,6 +68,8 @@ pub struct ClusterStatus {
     pub backups: Vec<BackupStatus>,
     /// Backups of which only the id is known, since their manifest is damaged.
     pub unreadable_backups: Vec<BackupId>,
+    /// Objects that the newest backup needs, and that are gone though no job has noted it yet.
+    pub missing_objects: BTreeSet<String>,
     pub timelines: Vec<TimelineStatus>,
     /// Timelines that cannot be reached, since their history file is missing or damaged.
     pub missing_histories: Vec<Timeline>,
@@ -161,8 +163,16 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
             "no backup leads to the end of the archive: the last was lost after `expire` had removed the WAL before it. Take a backup"
         );
     }
-    let faultless =
-        broken.is_empty() && gaps.is_empty() && damage.is_empty() && history.without_history.is_empty();
+    let newest = inventory.backups.last().filter(|newest| !broken.contains_key(&newest.id));
+    let missing_objects = newest
+        .map(|newest| pgreel_snapshot::missing_objects(cluster, &newest.id))
+        .transpose()?
+        .unwrap_or_default();
+    let faultless = broken.is_empty()
+        && missing_objects.is_empty()
+        && gaps.is_empty()
+        && damage.is_empty()
+        && history.without_history.is_empty();
     Ok(ClusterStatus {
         system_id: cluster.identity().system_id,
         name: registered.name.clone(),
@@ -190,6 +200,7 @@ fn of_cluster(registered: &Registered, now: Timestamp) -> Result<ClusterStatus> 
         last_recoverable_time: timelines.iter().flat_map(|line| &line.windows).map(|it| it.end_time).max(),
         backups,
         unreadable_backups: inventory.unreadable.iter().map(|(id, _)| id.clone()).collect(),
+        missing_objects,
         timelines,
         competing_timelines: rivals,
         gaps,

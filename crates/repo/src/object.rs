@@ -11,7 +11,10 @@ use crate::frame::{Frame, FrameInfo, Framer};
 use crate::seal::{Seal, Secrets, TAG_LEN};
 
 /// The version of the stored format that this release writes, and the newest that it reads.
-const FORMAT_VERSION: u16 = 1;
+/// An object has the lowest version whose readers can be trusted with it.
+pub(crate) const FIRST_FORMAT: u16 = 1;
+/// Its readers know bundles.
+pub(crate) const NEWEST_FORMAT: u16 = 2;
 const MAGIC: &[u8; 6] = b"PGREEL";
 /// Magic, version, the sealed head's length, a salt, and the CRC-32C of those.
 pub(crate) const PREFIX_LEN: usize = 6 + 2 + 4 + 16 + 4;
@@ -30,12 +33,16 @@ struct HeadFields<'a> {
 
 /// The bytes of an object named `key`.
 pub(crate) fn assemble(secrets: &Secrets, key: &str, meta: &[u8], frames: &[Frame]) -> Bytes {
+    assemble_as(FIRST_FORMAT, secrets, key, meta, frames)
+}
+
+pub(crate) fn assemble_as(format: u16, secrets: &Secrets, key: &str, meta: &[u8], frames: &[Frame]) -> Bytes {
     let head = to_binary(&HeadFields { frames: frames.iter().map(|frame| frame.info).collect(), meta });
     let sections = || [head.as_slice()].into_iter().chain(frames.iter().map(|frame| frame.packed.as_slice()));
     let mut object =
         Vec::with_capacity(PREFIX_LEN + sections().map(|section| section.len() + TAG_LEN).sum::<usize>());
     object.extend(MAGIC);
-    object.extend(FORMAT_VERSION.to_le_bytes());
+    object.extend(format.to_le_bytes());
     object.extend(((head.len() + TAG_LEN) as u32).to_le_bytes());
     object.extend(random::<16>());
     object.extend(pgreel_wal::crc32c(&object).to_le_bytes());
@@ -57,7 +64,7 @@ pub(crate) fn head_len(key: &str, start: &[u8]) -> Result<usize> {
         return Err(Error::damaged(key, "it does not begin as an object does"));
     };
     match (u16::from_le_bytes([v0, v1]), u32::from_le_bytes([l0, l1, l2, l3]) as usize) {
-        (version, _) if version > FORMAT_VERSION => Err(Error::too_new(key, format!("format {version}"))),
+        (version, _) if version > NEWEST_FORMAT => Err(Error::too_new(key, format!("format {version}"))),
         (_, len) if len > MAX_HEAD_LEN => Err(Error::damaged(key, "its head is over the limit of 64 MiB")),
         (_, len) => Ok(PREFIX_LEN + len),
     }

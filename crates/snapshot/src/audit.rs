@@ -177,7 +177,7 @@ impl Batch<'_> {
         }
         let error = |pack| match packs.get(pack) {
             Some(_) => packs.misfit(pack),
-            None => Error::missing(cluster.pack_key(pack, 0)),
+            None => packs.missing(pack),
         };
         let keys: Vec<String> = lacking.iter().map(|&pack| self.add_fault(error(pack))).collect();
         lock(self.findings).damaged_packs.extend(lacking);

@@ -27,6 +27,7 @@ pub use cached_files::{CachedFiles, EntryNumber};
 pub use read_back::{ReadBack, note_all_checked, note_damage, read_back, read_back_draft};
 pub use reader::{PageBytes, PageReader};
 pub use start_files::check_start_files;
+pub use used_packs::missing_objects;
 pub use used_slots::UsedSlots;
 
 /// A backup whose manifest, label and control file have been read.

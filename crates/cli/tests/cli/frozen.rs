@@ -64,3 +64,11 @@ fn an_encrypted_repository_of_format_1_opens_with_its_key_and_its_passphrase() {
     repo.pgreel = repo.pgreel.env("PGREEL_KEY_FILE", repo.path("key"));
     assert_reads_back(&repo);
 }
+
+#[test]
+fn old_wal_is_not_fresh_in_a_copy_that_was_just_made() {
+    let repo = unpack(PLAIN);
+    repo.pgreel.run(["sync", &repo.path("copy")]).success();
+    let check = ["status", "--check", "--max-backup-age", "off", "--max-wal-age", "1m"];
+    repo.pgreel.repo(repo.path("copy")).run(check).code(1).stdout_has("the last WAL is");
+}

@@ -1,7 +1,9 @@
 //! Promotions, and the ways in which they leave an archive incomplete.
 
-use std::fs;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use pgreel_testkit::{Cluster, file_names, is_segment_name, newest};
 
@@ -44,6 +46,20 @@ fn a_new_primary_archives_what_the_old_one_had_not() {
         repo.pgreel.run(["status", "--check"]).success();
         assert_eq!(marks(&repo.recover(standby.postgres(), &["--name", "after"])), "1,2,3,4,5,6,7,8");
     }
+}
+
+#[test]
+fn an_old_segment_that_cannot_be_read_holds_archiving_up_for_a_minute_at_most() {
+    let (repo, mut old) = (Repo::new(), String::new());
+    let standby = fail_over_with_a_lagging_archiver(&repo, |_, unarchived| old = unarchived[0].clone());
+    fs::set_permissions(repo.object(&old), Permissions::from_mode(0o000)).unwrap();
+    let history = standby.wal_dir().join("00000002.history");
+    let push_at = |age| {
+        File::open(&history).unwrap().set_modified(SystemTime::now() - Duration::from_secs(age)).unwrap();
+        repo.push(&[history.display().to_string()])
+    };
+    push_at(0).code(1).stderr_has("from before the promotion");
+    push_at(61).success().stderr_has("from before the promotion");
 }
 
 #[test]

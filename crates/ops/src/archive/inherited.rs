@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::time::Duration;
 
 use anyhow::Result;
 use pgreel_base::{if_there, parallel};
@@ -13,6 +14,8 @@ use pgreel_wal::{FileName, History, Segment, Timeline};
 
 use super::Candidate;
 use crate::intake::{self, Edges, Source};
+
+const PATIENCE: Duration = Duration::from_mins(1);
 
 /// Nothing holds the file in place, so one that is not sound may be on its way to reuse, and must not take the name.
 struct Inherited(Candidate);
@@ -37,7 +40,7 @@ impl Source for Inherited {
 
 /// If `file` is the history file or the first segment of a timeline, stores what the archive lacks of the WAL before it.
 ///
-/// It fails only where trying again may help, since nothing else may stop archiving.
+/// It fails only where trying again may help, and only while `file` is new, since nothing may stop archiving for long.
 pub(super) fn fill_gap_before(cluster: &Cluster, file: &Candidate) -> Result<()> {
     let stored = match history_begun_by(cluster, file) {
         Ok(Some(history)) => {
@@ -47,7 +50,8 @@ pub(super) fn fill_gap_before(cluster: &Cluster, file: &Candidate) -> Result<()>
     };
     let Err(error) = stored else { return Ok(()) };
     let error = crate::describe(&error.context("cannot archive the WAL from before the promotion"));
-    if error.may_pass() {
+    let age = fs_err::metadata(&file.path)?.modified()?.elapsed();
+    if error.may_pass() && age.is_ok_and(|age| age < PATIENCE) {
         return Err(error.into());
     }
     tracing::warn!("{error}");
@@ -111,26 +115,25 @@ fn store_segments(cluster: &Cluster, file: &Candidate, history: &History) -> Res
         let file = Candidate::inspect(&folder.join(cluster.name_of(segment).to_string()))?;
         intake::store(cluster.clone(), &Inherited(file), false).map(Some)
     };
-    let (mut edges, mut count) = (Edges::default(), 0);
+    let (mut edges, mut count, mut outcome) = (Edges::default(), 0, Ok(()));
     let threads = cluster.repository().transfers_of(size.bytes());
     parallel::ordered(present, threads, store, |results| {
         for stored in results {
             match stored.and_then(|stored| stored.map(|it| edges.acknowledge(it)).transpose()) {
                 Ok(pushed) => count += usize::from(pushed.is_some()),
-                Err(error) if crate::describe(&error).may_pass() => return Err(error),
+                Err(error) if crate::describe(&error).may_pass() => outcome = Err(error),
                 Err(error) => tracing::warn!(
                     "a segment from before the promotion stays unarchived: {}",
                     crate::describe(&error).message()
                 ),
             }
         }
-        Ok(())
-    })?;
+    });
     if count > 0 {
         tracing::info!(
             "archived what the old primary had not, from before timeline {}: {count} segments",
             history.timeline()
         );
     }
-    Ok(())
+    outcome
 }

@@ -65,16 +65,22 @@ impl<'a> Source<'a> {
     }
 }
 
+/// `is_sound` says that no backup is known to be broken.
 pub(super) fn combine(
     remover: &Remover,
     live: &Live,
     sources: &[Source],
     settled: &Settled,
+    is_sound: bool,
     report: &mut Report,
     progress: &dyn Progress,
 ) -> Result<()> {
     let (cluster, batches) = (remover.cluster, batches(sources));
     if !batches.is_empty() {
+        match remover.act(|| cluster.announce_bundles()) {
+            Err(error) if error.kind() == ErrorKind::Full => return Ok(()),
+            announced => announced?,
+        };
         progress.begin("combining packs", batches.iter().flatten().map(|source| source.size.bytes).sum());
     }
     let outcomes = parallel::map(&batches, cluster.repository().transfers(), |batch| {
@@ -96,7 +102,7 @@ pub(super) fn combine(
     report.removed_packs += dead.len() as u64;
     report.combined_packs += replaced().map(|source| source.packs.len() as u64).sum::<u64>();
     report.freed_bytes += replaced().map(|source| source.stored_bytes()).sum::<u64>().saturating_sub(written);
-    match remover.act(|| cluster.record_bundles(&cluster.pack_listing()?)) {
+    match remover.act(|| cluster.record_bundles(&cluster.pack_listing()?, is_sound)) {
         // Readers then make a request for each new bundle.
         Err(error) if error.kind() == ErrorKind::Full => Ok(()),
         recorded => recorded.map(drop),

@@ -84,6 +84,14 @@ impl<'a> Choice<'a> {
         }
     }
 
+    /// Also keeps all that `other` does.
+    pub(super) fn add(&mut self, other: Choice<'a>, reason: Reason) {
+        other.ids().for_each(|id| self.keep(id, reason));
+        self.continuous.extend(other.continuous);
+        self.needs.extend(other.needs);
+        self.active.extend(other.active);
+    }
+
     /// A promotion archives its history file before any WAL. Until that comes, the way to the fork stays.
     pub(super) fn keep_way_to_new_timelines(&mut self, situation: &Situation<'a>) {
         for timeline in situation.new_timelines() {

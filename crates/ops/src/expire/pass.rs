@@ -107,7 +107,7 @@ pub(super) fn run(
             || repository.is_short_of_space()
             || history.inventory.backups.last().is_some_and(|newest| situation.broken.contains(&newest.id));
         sources.retain(|source| source.is_stale || !is_in_trouble);
-        bundles::combine(remover, &live, &sources, &settled, report, progress)?;
+        bundles::combine(remover, &live, &sources, &settled, situation.broken.is_empty(), report, progress)?;
         remove_stale_notes(remover)?;
     }
     Ok(())

@@ -27,6 +27,7 @@ pub struct Policy {
 }
 
 /// All that a choice depends on.
+#[derive(Clone)]
 pub(super) struct Situation<'a> {
     pub history: &'a ClusterHistory,
     pub present: Present,
@@ -90,7 +91,20 @@ impl Policy {
         rules.into_iter().filter_map(|(period, count, reason)| Some((period, count?, reason)))
     }
 
+    /// A broken backup takes no place, and still stays as long as it would if it were sound, since it may be mended.
     pub(super) fn choose<'a>(&self, situation: &Situation<'a>) -> Choice<'a> {
+        let mut choice = self.apply(situation);
+        if !situation.broken.is_empty() {
+            choice
+                .add(self.apply(&Situation { broken: BTreeSet::new(), ..situation.clone() }), Reason::Broken);
+        }
+        keep_unsound_since_oldest(&mut choice, situation);
+        choice.keep_ancestors(situation);
+        choice
+    }
+
+    /// What the rules keep of the sound backups.
+    fn apply<'a>(&self, situation: &Situation<'a>) -> Choice<'a> {
         let (all, sound) = (&situation.history.inventory.backups, situation.sound());
         let mut choice = Choice::new(situation);
         choice.keep_all(all.last(), Reason::Newest);
@@ -111,8 +125,6 @@ impl Policy {
             keep_window(&mut choice, situation, start);
         }
         choice.keep_way_to_new_timelines(situation);
-        self.keep_broken(&mut choice, situation);
-        choice.keep_ancestors(situation);
         choice
     }
 
@@ -156,21 +168,18 @@ impl Policy {
         }
         kept
     }
+}
 
-    /// A broken backup stays as long as it would if it were sound, since it may be mended.
-    fn keep_broken<'a>(&self, choice: &mut Choice<'a>, situation: &Situation<'a>) {
-        let inventory = &situation.history.inventory;
-        let all: Vec<&BackupInfo> = inventory.backups.iter().collect();
-        let oldest = all.iter().position(|info| choice.is_continuous(&info.id));
-        let dated = self.by_calendar(&all, situation.present).into_iter().map(|(info, _)| info);
-        let wanted = all[oldest.unwrap_or(0)..].iter().copied().chain(dated);
-        choice.keep_all(wanted.filter(|info| situation.broken.contains(&info.id)), Reason::Broken);
-        // Only its id says when one without a readable manifest began.
-        for (id, _) in &inventory.unreadable {
-            if choice.continuous.is_empty() || choice.continuous.iter().any(|info| !id.began_before(&info.id))
-            {
-                choice.keep(id, Reason::Broken);
-            }
+/// Keeps the backups that cannot be restored, from the oldest one on whose WAL stays.
+fn keep_unsound_since_oldest<'a>(choice: &mut Choice<'a>, situation: &Situation<'a>) {
+    let inventory = &situation.history.inventory;
+    let oldest = inventory.backups.iter().position(|info| choice.is_continuous(&info.id));
+    let later = inventory.backups[oldest.unwrap_or(0)..].iter();
+    choice.keep_all(later.filter(|info| situation.broken.contains(&info.id)), Reason::Broken);
+    // Only its id says when one without a readable manifest began.
+    for (id, _) in &inventory.unreadable {
+        if choice.continuous.is_empty() || choice.continuous.iter().any(|info| !id.began_before(&info.id)) {
+            choice.keep(id, Reason::Broken);
         }
     }
 }

@@ -21,8 +21,12 @@ pub(super) fn run(
     if names.is_empty() {
         return Ok(Vec::new());
     }
-    let faulty: BTreeSet<PackId> =
+    let is_faulty = |key: &str| found.faults.iter().any(|fault| fault.object == key);
+    let mut faulty: BTreeSet<PackId> =
         names.iter().filter_map(|name| name.split('-').next()?.parse().ok()).collect();
+    for bundle in ours.pack_listing()?.lost.iter().filter(|bundle| is_faulty(&ours.bundle_key(bundle.id))) {
+        faulty.extend(bundle.packs().map(|pack| pack.id));
+    }
     let mut mended = take_pages(ours, theirs, &faulty)?;
     let listing = ours.pack_listing()?;
     let replaced = replaced_packs(ours, &listing.packs, &faulty)?;
@@ -31,7 +35,6 @@ pub(super) fn run(
         lease.while_held(|| ours.remove_pack(pack))?;
         mended.push(ours.key_of_pack(pack));
     }
-    let is_faulty = |key: &str| found.faults.iter().any(|fault| fault.object == key);
     for bundle in listing.bundles.iter().filter(|bundle| is_faulty(&ours.bundle_key(bundle.id))) {
         if rewrite(ours, bundle, &replaced, lease)? {
             mended.push(ours.bundle_key(bundle.id));
@@ -42,7 +45,7 @@ pub(super) fn run(
         lease.while_held(|| ours.remove_bundle(bundle.id))?;
         mended.push(ours.bundle_key(bundle.id));
     }
-    if ours.record_bundles(&ours.pack_listing()?)? && listing.contents_fault.is_some() {
+    if ours.record_bundles(&ours.pack_listing()?, false)? && listing.contents_fault.is_some() {
         mended.push(ours.contents_key());
     }
     Ok(mended)

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ListedPack, PackId, PackListing};
 use crate::Cluster;
+use crate::notes::{self, Horizon, LAST};
 use crate::object::{self, from_binary, to_binary};
 use crate::parcel::Parcel;
 
@@ -64,6 +65,10 @@ pub struct Bundle {
 impl Bundle {
     pub(super) fn new(id: BundleId, object: &Listed, table: Table) -> Bundle {
         Bundle { id, stored_bytes: object.size, modified: object.modified, table }
+    }
+
+    pub(super) fn lost(id: BundleId, table: Table) -> Bundle {
+        Bundle { id, stored_bytes: 0, modified: Timestamp::default(), table }
     }
 
     /// If the bundle was cut short, so are they.
@@ -120,14 +125,15 @@ impl Cluster {
         from_binary(&key, &shared.decode_all(&object, MAX_CONTENTS_LEN)?)
     }
 
-    /// Brings the table of the bundles' contents up to this listing, and says whether it had to.
-    pub fn record_bundles(&self, listing: &PackListing) -> Result<bool> {
+    /// Brings the table of the bundles' contents up to this listing, and says whether it had to. Unless every
+    /// backup `is_sound`, the table goes on saying what the lost bundles held.
+    pub fn record_bundles(&self, listing: &PackListing, is_sound: bool) -> Result<bool> {
         let (shared, key) = (self.shared(), self.contents_key());
         if listing.is_recorded {
             return Ok(false);
         }
-        let tables: BTreeMap<_, _> =
-            listing.bundles.iter().map(|bundle| (bundle.id, &bundle.table)).collect();
+        let bundles = listing.bundles.iter().chain(listing.lost.iter().filter(|_| !is_sound));
+        let tables: BTreeMap<_, _> = bundles.map(|bundle| (bundle.id, &bundle.table)).collect();
         if tables.is_empty() {
             shared.store.discard(&key)?;
         } else {
@@ -170,6 +176,11 @@ impl Cluster {
         let mut pieces: Vec<&[u8]> = vec![&head];
         pieces.extend(packs.iter().map(|pack| &pack.parcel.0.bytes[..]));
         NewBundle { id, bytes: pieces.concat().into() }
+    }
+
+    /// Comes before a bundle is stored. It makes sure of the note that stops an `expire` which knows no bundles.
+    pub fn announce_bundles(&self) -> Result<()> {
+        self.put_note(LAST, &notes::readable::<Horizon>(self, LAST)?.unwrap_or_default())
     }
 
     /// Stores it, and says whether it reads back. If so, the caller may remove its packs from where they were. If not, the

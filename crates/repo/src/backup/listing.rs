@@ -39,6 +39,9 @@ pub struct PackListing {
     pub bundles: Vec<Bundle>,
     /// Bundles of which nothing says what they hold.
     pub unreadable: Vec<(Bundle, Error)>,
+    /// Those that the table of contents names, that are gone, and of whose packs some lie nowhere else. An `expire` that
+    /// is under way leaves such too, but only for packs that nothing uses.
+    pub lost: Vec<Bundle>,
     /// Why the table of the bundles' contents cannot be read. Their own heads make up for it.
     pub contents_fault: Option<Error>,
     /// Whether that table names exactly these bundles.
@@ -86,6 +89,10 @@ impl Cluster {
         listing.bundles.sort_by_key(|bundle| (bundle.modified, bundle.id));
         listing.packs.extend(listing.bundles.iter().flat_map(Bundle::packs));
         listing.packs.sort_by_key(|pack| (pack.id, pack.generation, pack.within.is_none()));
+
+        let is_listed = |pack: ListedPack| listing.packs.binary_search_by_key(&pack.id, |it| it.id).is_ok();
+        let recorded = recorded.into_iter().map(|(id, table)| Bundle::lost(id, table));
+        listing.lost = recorded.filter(|bundle| !bundle.packs().all(is_listed)).collect();
         Ok(listing)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use bytes::Bytes;
 use pgreel_base::{Error, Result, lock};
 
+use super::listing::PackListing;
 use super::pack::{Index, MAX_SLOTS, Run};
 use super::{BundleId, ListedPack, PAGE_SIZE, PackId};
 use crate::Cluster;
@@ -19,6 +20,8 @@ const READ_WHOLE: u64 = 1 << 20;
 pub struct Packs {
     cluster: Cluster,
     newest: BTreeMap<PackId, ListedPack>,
+    /// The packs of bundles that are gone.
+    lost: BTreeMap<PackId, BundleId>,
     /// Those that a later listing showed somewhere else.
     moved: Mutex<BTreeMap<PackId, ListedPack>>,
 }
@@ -36,7 +39,12 @@ pub struct Fetched(BTreeMap<PackId, (ListedPack, Bytes)>);
 
 impl Cluster {
     pub fn packs(&self) -> Result<Packs> {
-        Ok(Packs::among(self, &self.list_packs()?))
+        let PackListing { packs, lost, .. } = self.pack_listing()?;
+        let lost = lost.iter().flat_map(|bundle| bundle.packs().map(|pack| (pack.id, bundle.id)));
+        // Of the packs with one id, the last counts.
+        let mut newest = BTreeMap::new();
+        newest.extend(packs.into_iter().map(|pack| (pack.id, pack)));
+        Ok(Packs { cluster: self.clone(), newest, lost: lost.collect(), moved: Mutex::default() })
     }
 
     /// The key of the object that holds a pack.
@@ -140,11 +148,15 @@ fn lacks_a_page(head: &Head) -> Error {
 }
 
 impl Packs {
-    /// `listed` is in the order of a listing.
-    fn among(cluster: &Cluster, listed: &[ListedPack]) -> Packs {
-        let mut newest = BTreeMap::new();
-        newest.extend(listed.iter().map(|pack| (pack.id, *pack)));
-        Packs { cluster: cluster.clone(), newest, moved: Mutex::default() }
+    /// The error for a pack that is not listed. It names the object to look for.
+    pub fn missing(&self, id: PackId) -> Error {
+        let bundle = self.lost.get(&id).map(|&bundle| self.cluster.bundle_key(bundle));
+        Error::missing(bundle.unwrap_or_else(|| self.cluster.pack_key(id, 0)))
+    }
+
+    /// Whether the listing alone gives reason to think that packs are missing.
+    pub fn is_suspect(&self) -> bool {
+        self.newest.is_empty() || !self.lost.is_empty()
     }
 
     /// Goes on as if these packs were not there.
@@ -184,7 +196,7 @@ impl Packs {
         }
         let found = self.last_seen(id);
         if (found.generation, found.within) == (pack.generation, pack.within) {
-            Err(error)
+            Err(if self.get(id).is_none() && self.lost.contains_key(&id) { self.missing(id) } else { error })
         } else {
             read(&found)
         }

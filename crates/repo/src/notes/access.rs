@@ -8,17 +8,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Cluster;
-use crate::object::{VOID_LEN, to_json};
+use crate::object::{FIRST_FORMAT, VOID_LEN, assemble_as, to_json};
 
 /// A kind of note, stored as JSON so that later releases can add fields.
 pub trait Note: Serialize + DeserializeOwned {
     /// Its folder in the cluster's.
     const FOLDER: &str;
+    /// Releases that know only earlier formats refuse to read it.
+    const FORMAT: u16 = FIRST_FORMAT;
 }
 
 impl Cluster {
     pub fn put_note<N: Note>(&self, name: &str, note: &N) -> Result<()> {
-        self.shared().replace(&self.key(format_args!("{}/{name}", N::FOLDER)), &to_json(note), &[]).map(drop)
+        let (shared, key) = (self.shared(), self.key(format_args!("{}/{name}", N::FOLDER)));
+        shared.store.replace(&key, assemble_as(N::FORMAT, &shared.secrets, &key, &to_json(note), &[]))
     }
 
     pub fn note<N: Note>(&self, name: &str) -> Result<Option<N>> {

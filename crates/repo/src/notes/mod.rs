@@ -143,6 +143,8 @@ pub struct Horizon {
 
 impl Note for Horizon {
     const FOLDER: &str = "horizon";
+    // Every `expire` reads this note, and archiving does not. One that knew no bundles would remove sound backups.
+    const FORMAT: u16 = 2;
 }
 
 impl Horizon {

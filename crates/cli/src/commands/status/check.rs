@@ -18,7 +18,7 @@ const DAILY: Duration = Duration::from_hours(26);
 #[group(requires = "check", multiple = true)]
 #[command(next_help_heading = "Limits of --check, each a duration or `off`")]
 pub struct LimitFlags {
-    /// The time since WAL was last stored [default: 1h]
+    /// The age of the newest WAL that is stored [default: 1h]
     #[arg(long, value_name = "AGE", value_parser = input::limit)]
     max_wal_age: Option<Limit>,
     /// The age of the newest backup that can be restored [default: 26h]
@@ -104,8 +104,10 @@ fn faults(cluster: &ClusterStatus) -> Vec<String> {
 fn too_old(cluster: &ClusterStatus, now: Timestamp, limits: &Limits) -> Vec<String> {
     let since = |time: Timestamp| now.duration_since(time).as_secs().max(0) as u64;
     let (drill, verify) = (cluster.last_drill.as_ref(), cluster.last_verify.as_ref());
+    // A copy that was just made, or an archiver that is far behind, stores old WAL in new objects.
+    let wal_age = cluster.last_wal_age_seconds.max(cluster.last_recoverable_time.map(since));
     let ages = [
-        ("WAL", cluster.last_wal_age_seconds, limits.wal),
+        ("WAL", wal_age, limits.wal),
         ("backup", cluster.last_backup_age_seconds, limits.backup),
         ("drill", drill.map(|it| since(it.time)), limits.drill),
         ("verify", verify.map(|it| since(it.time)), limits.verify),

@@ -183,6 +183,8 @@ pub fn problems(cluster: &ClusterStatus) -> Vec<String> {
     });
     let unreadable =
         cluster.unreadable_backups.iter().map(|id| format!("backup {id} has a damaged manifest"));
+    let missing =
+        cluster.missing_objects.iter().map(|key| format!("the newest backup needs {key}, which is missing"));
     let rivals = cluster.competing_timelines.iter().map(rival_line);
     let corrupt = cluster.backups.last().map(|backup| &backup.info).filter(|info| info.corrupt_pages > 0);
     let corrupt = corrupt.map(|info| {
@@ -194,8 +196,14 @@ pub fn problems(cluster: &ClusterStatus) -> Vec<String> {
     });
     let histories = cluster.missing_histories.iter().map(history_line);
     let wal = cluster.gaps.iter().map(gap_line).chain(cluster.damage.iter().map(damage_line));
-    let mut lines: Vec<String> =
-        rivals.chain(corrupt).chain(broken).chain(unreadable).chain(histories).chain(wal).collect();
+    let mut lines: Vec<String> = rivals
+        .chain(corrupt)
+        .chain(broken)
+        .chain(unreadable)
+        .chain(missing)
+        .chain(histories)
+        .chain(wal)
+        .collect();
     if lines.len() > MOST_FAULTS {
         let more = lines.split_off(MOST_FAULTS).len();
         lines.push(format!("and {more} more, which --json lists"));

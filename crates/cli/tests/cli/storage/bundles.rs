@@ -127,7 +127,7 @@ fn any_harm_to_a_bundle_is_found_and_mended() {
         (&|| flip(&bundle, -100), name),
         (&|| fs::write(&bundle, &whole[..whole.len() / 2]).unwrap(), name),
         (&|| fs::write(&bundle, "").unwrap(), name),
-        (&|| fs::remove_file(&bundle).unwrap(), "missing"),
+        (&|| fs::remove_file(&bundle).unwrap(), name),
         (&|| flip(&contents, -1), "packs/bundles"),
         (&|| [&bundle, &contents].into_iter().for_each(|path| flip(path, 40)), name),
     ];
@@ -139,6 +139,37 @@ fn any_harm_to_a_bundle_is_found_and_mended() {
         fs::remove_dir_all(chain.repo.root()).unwrap();
         copy_tree(pristine.as_ref(), &chain.repo.root());
     }
+}
+
+#[test]
+fn a_lost_bundle_is_named_and_its_backups_wait_for_it_through_the_whole_window() {
+    let chain = Chain::new(8);
+    let (pgreel, expire) = (&chain.repo.pgreel, ["expire", "--window", "100 years"]);
+    pgreel.run(expire).success();
+    let (bundle, aside) = (chain.objects("bundle-").remove(0), chain.repo.path("aside"));
+    let name = bundle.file_name().unwrap().to_str().unwrap();
+    let check = ["status", "--check", "--max-wal-age", "off", "--max-backup-age", "off"];
+    pgreel.run(check).success();
+    fs::rename(&bundle, &aside).unwrap();
+    pgreel.run(check).code(1).stdout_has(name);
+
+    // A sound backup follows, with packs of its own.
+    let miniature = Miniature::get();
+    pgreel.run(miniature.push(0..miniature.segments.len())).success();
+    pgreel.run(["backup", "--full", "--adopt", &miniature.base(3)]).success();
+    let report = pgreel.json(expire);
+    assert_eq!((&report["expired"], &report["removed_segments"]), (&json!([]), &json!(0)), "{report}");
+    pgreel.run(["verify", "--json"]).code(1).stdout_has(name);
+    fs::rename(&aside, &bundle).unwrap();
+    pgreel.run(["verify"]).success();
+    chain.assert_restores(pgreel);
+}
+
+#[test]
+fn a_release_that_knows_no_bundles_finds_the_horizon_too_new() {
+    let (chain, _) = Chain::copied_and_combined();
+    let horizon = fs::read(chain.repo.object("cluster").with_file_name("horizon").join("last")).unwrap();
+    assert_eq!(horizon[..8], *b"PGREEL\x02\x00");
 }
 
 #[test]
