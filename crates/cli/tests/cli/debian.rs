@@ -59,7 +59,7 @@ impl Host {
             ("start.conf", "auto\n"),
             (
                 "environment",
-                "# AWS_SECRET_ACCESS_KEY = 'hunter1'\nTZ = 'UTC'\nPGREEL_PASSPHRASE = 'hunter2'\n",
+                "# AWS_SECRET_ACCESS_KEY = 'hunter1'\nTZ = 'UTC'\nPGREEL_PASSPHRASE = 'hunter2'\nLANGUAGE_KEY = 'hunter4'\n",
             ),
             ("root.crt", "-----BEGIN CERTIFICATE-----\n"),
             ("server.pem", "-----BEGIN PRIVATE KEY-----\nhunter3\n"),
@@ -150,14 +150,12 @@ fn a_cluster_that_lost_its_host_is_back_with_its_logins_and_without_secrets() {
     let sql = "select setting, sourcefile from pg_settings where name = 'max_wal_senders'";
     assert_eq!(server.sql(sql), format!("15|{}/postgresql.conf", host.etc.display()));
     assert_eq!(server.sql("show external_pid_file"), host.repo.path("main.pid"));
-    server.stop();
+    // With such a file, a clone of the directory would find `data_directory`, and start on the original's files.
+    assert!(!server.data_dir().join("postgresql.conf").exists());
 
-    // A plain `pg_ctl start` finds the same settings, and so does a backup of that server, for another directory.
-    let mut plain = Cluster::builder(&host.postgres).open(&host.data);
-    plain.start();
-    assert_is_as_the_original(&plain);
-    host.repo.backup(&plain, &["--pgdata", &host.data]);
-    host.lose(&mut plain);
+    // A backup of that server has the same settings, for another directory.
+    host.repo.backup(&server, &["--pgdata", &host.data]);
+    host.lose(&mut server);
     let (mut moved, _) = host.repo.restore(&host.postgres, &["--archive"]);
     moved.override_setting("config_file", host.etc.join("postgresql.conf").display());
     moved.recover();
@@ -260,6 +258,10 @@ fn from_another_host_a_superuser_gets_the_settings_and_any_other_role_is_told() 
     backup("postgres");
     host.lose(&mut server);
     host.restore(&[]);
+    assert_eq!(
+        fs::metadata(host.etc.join("conf.d/memory.conf")).unwrap().permissions().mode() & 0o777,
+        0o640
+    );
     server.recover();
     assert_is_as_the_original(&server);
 }

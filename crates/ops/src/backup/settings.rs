@@ -14,9 +14,10 @@ use crate::outside::{self, Files, Found, Index, IndexedFile, IndexedFolder, Synt
 use crate::{conf, debian};
 
 const CERTIFICATES: [&str; 4] = ["ssl_cert_file", "ssl_ca_file", "ssl_crl_file", "ssl_dh_params_file"];
-/// How the names begin of variables that hold no secret. Any other may be the key to this very repository.
-const PUBLIC_VARIABLES: [&str; 9] =
-    ["lang", "lc_", "tz", "path", "ld_library_path", "pg_oom_", "pythonpath", "perl5lib", "malloc_"];
+/// The variables that hold no secret. Any other may be the key to this very repository.
+const PUBLIC_VARIABLES: [&str; 7] =
+    ["lang", "language", "tz", "path", "ld_library_path", "pythonpath", "perl5lib"];
+const PUBLIC_PREFIXES: [&str; 3] = ["lc_", "pg_oom_adjust_", "malloc_"];
 
 pub(super) const OUT_OF_REACH: &str =
     "pgreel cannot read the server's files here, and the role is no superuser";
@@ -119,11 +120,6 @@ impl Files for ThroughServer<'_> {
 
 /// What cannot be read is warned of, and does not fail the backup.
 pub(super) fn take(intake: &Intake, mut paths: Paths, files: &mut impl Files) -> Result<()> {
-    let content = files.read(&paths.config_file).ok().flatten();
-    let forwarded = content.and_then(|content| outside::forwarded_to(&content));
-    if let Some(main) = forwarded.filter(|main| main.to_str().is_some()) {
-        paths.config_file = main;
-    }
     for path in [&mut paths.config_file, &mut paths.hba_file, &mut paths.ident_file] {
         *path = outside::without_dots(path);
     }
@@ -165,7 +161,8 @@ pub(super) fn take(intake: &Intake, mut paths: Paths, files: &mut impl Files) ->
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let entry = format!("{}/{}-{name}", outside::FOLDER, indexed.len() + 1);
             intake.file(entry.as_bytes(), content.as_slice())?;
-            let mode = files.mode(&path).unwrap_or_else(|| usual_mode(syntax, &content));
+            let mode =
+                files.mode(&path).unwrap_or_else(|| usual_mode(syntax, path == paths.config_file, &content));
             indexed.push(IndexedFile { path, mode, syntax, entry });
         }
     }
@@ -203,15 +200,15 @@ fn warn_of(unread: &BTreeMap<PathBuf, String>) {
     tracing::warn!("{}", warning.with_hint(hint));
 }
 
-/// Debian's programs need every user to read `postgresql.conf`.
-fn usual_mode(syntax: Syntax, content: &[u8]) -> u32 {
+/// For a file whose mode is unknown. Debian's programs need every user to read `postgresql.conf`, but no file that it includes.
+fn usual_mode(syntax: Syntax, is_main: bool, content: &[u8]) -> u32 {
     let is_secret = |(name, value): (String, Vec<u8>)| {
         let line = format!("{name}={}", String::from_utf8_lossy(&value).to_lowercase());
         name != "password_encryption"
             && ["pass", "secret", "token", "conninfo", "_command"].iter().any(|word| line.contains(word))
     };
     let has_secret = conf::lines(content).filter_map(conf::parse_line).any(is_secret);
-    if syntax == Syntax::Logins || has_secret { 0o640 } else { 0o644 }
+    if syntax == Syntax::Plain || is_main && !has_secret { 0o644 } else { 0o640 }
 }
 
 /// Comments go too, since an old secret is often left as one.
@@ -219,7 +216,10 @@ fn without_secrets(environment: &[u8]) -> Vec<u8> {
     let mut kept = Vec::new();
     for line in conf::lines(environment) {
         match conf::parse_line(line) {
-            Some((name, _)) if PUBLIC_VARIABLES.iter().any(|public| name.starts_with(public)) => {
+            Some((name, _))
+                if PUBLIC_VARIABLES.contains(&name.as_str())
+                    || PUBLIC_PREFIXES.iter().any(|it| name.starts_with(it)) =>
+            {
                 kept.extend(line)
             }
             Some((name, _)) => kept.extend(debian::withheld(&name.to_uppercase())),

@@ -67,7 +67,7 @@ impl Launch {
         programs: Option<&Programs>,
     ) -> Result<Launch> {
         let last = destination.config_file().filter(|path| path.is_file()).map(Path::to_owned);
-        let config_file = home.main.clone().or(last).filter(|_| !home.is_forwarded);
+        let config_file = home.main.clone().or(last);
         let pg_ctl = programs.map_or("pg_ctl".into(), |programs| programs.typed("pg_ctl"));
         let directory = std::path::absolute(&job.request.placement.directory)?;
         let plain = format!("{pg_ctl} start -D {}", shell_text(&directory.to_string_lossy()));

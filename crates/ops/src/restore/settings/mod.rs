@@ -88,9 +88,10 @@ impl<'a> Settings<'a> {
         draft.take_choices()?;
         for (setting, name, content) in STAND_INS {
             let path = destination.root.join(name);
-            let is_elsewhere = draft.is_set(setting)
-                || home.forwarded_logins.contains(&setting)
-                || (name == conf::MAIN && view.main_file() != path);
+            if let Some(outside) = home.logins.get(setting).filter(|_| !draft.is_set(setting)) {
+                draft.set(Group::Lasting, setting, outside.as_os_str().as_encoded_bytes());
+            }
+            let is_elsewhere = draft.is_set(setting) || (name == conf::MAIN && view.main_file() != path);
             if !is_elsewhere && !view.has(&path) {
                 files.insert(
                     path,

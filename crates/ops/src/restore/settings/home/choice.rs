@@ -52,7 +52,7 @@ impl Home {
             (None, _) => saved.iter().try_for_each(|saved| chooser.bring_inside(saved))?,
         }
         if chooser.home.main.is_some() {
-            chooser.forward(whole)?;
+            chooser.find_logins(whole)?;
         }
         Ok(chooser.home)
     }
@@ -76,8 +76,6 @@ impl Chooser<'_> {
         if let Some(last) = self.destination.config_file().filter(|path| std::fs::File::open(path).is_ok()) {
             return self.is_outside(last).then(|| last.to_owned());
         }
-        let own = self.own_main().filter(|_| self.destination.has_own_settings());
-        let forwarded = own.and_then(|content| outside::forwarded_to(&content));
         let original = saved.filter(|saved| saved.has_main());
         let is_for_root = |main: &PathBuf| {
             let mut found = Found::default();
@@ -85,26 +83,21 @@ impl Chooser<'_> {
             match found.values.get("data_directory") {
                 Some(directory) => resolve(&path_of(directory)) == self.root(),
                 None if !found.files.contains_key(main) => false,
-                None if forwarded.as_ref() == Some(main) => !self.destination.was_copied(),
                 None => {
                     original.is_some_and(|it| it.index.config_file == *main && self.is_in_originals_place(it))
                 }
             }
         };
-        let likely = [forwarded.clone(), original.map(|saved| saved.index.config_file.clone())];
-        let candidates = likely.into_iter().flatten().chain(debian::main_files(self.major));
+        let likely = original.map(|saved| saved.index.config_file.clone());
+        let candidates = likely.into_iter().chain(debian::main_files(self.major));
         candidates.filter(|main| self.is_outside(main)).find(is_for_root)
-    }
-
-    fn own_main(&self) -> Option<Vec<u8>> {
-        std::fs::read(self.root().join(conf::MAIN)).ok()
     }
 
     /// Whether an old copy's server ran with a `postgresql.conf` in its directory.
     fn has_settings_inside(&self) -> bool {
         self.destination.has_own_settings()
             && self.destination.config_file().is_none_or(|path| !self.is_outside(path))
-            && self.own_main().is_some_and(|content| outside::forwarded_to(&content).is_none())
+            && self.root().join(conf::MAIN).is_file()
     }
 
     fn may_put_back(&self, saved: &Saved) -> bool {
@@ -334,24 +327,19 @@ impl Chooser<'_> {
 
     /// An old copy keeps its own files.
     fn may_write_inside(&self, path: &Path) -> bool {
-        let is_forwarding =
-            || std::fs::read(path).is_ok_and(|content| outside::forwarded_to(&content).is_some());
-        !self.destination.has_own_settings() || path.symlink_metadata().is_err() || is_forwarding()
+        !self.destination.has_own_settings() || path.symlink_metadata().is_err()
     }
 
-    /// Lets `pg_ctl` and `--start` find the settings too.
-    fn forward(&mut self, saved: Option<&Saved>) -> Result<()> {
-        let (Some(main), place) = (self.home.main.clone(), self.root().join(conf::MAIN)) else {
-            return Ok(());
-        };
-        let in_backup = saved::read(self.job.backup, conf::MAIN)?;
-        let was_in_use =
-            saved.is_none() && in_backup.is_some_and(|content| outside::forwarded_to(&content).is_none());
-        let is_as_before = self.destination.config_file() == Some(&main);
-        if was_in_use || is_as_before || !self.may_write_inside(&place) {
+    /// Finds the files of logins that go with a main file outside the directory.
+    ///
+    /// The directory gets no `postgresql.conf` that includes the main file. That one may set `data_directory`, so a
+    /// clone of the directory would start on the original's files.
+    fn find_logins(&mut self, saved: Option<&Saved>) -> Result<()> {
+        let Some(main) = self.home.main.clone() else { return Ok(()) };
+        let was_inside = saved.is_none() && saved::read(self.job.backup, conf::MAIN)?.is_some();
+        if was_inside || self.destination.config_file() == Some(&main) {
             return Ok(());
         }
-        let mut logins = Vec::new();
         for (number, (setting, name)) in
             [("hba_file", "pg_hba.conf"), ("ident_file", "pg_ident.conf")].into_iter().enumerate()
         {
@@ -359,12 +347,9 @@ impl Chooser<'_> {
                 saved.and_then(|saved| self.to_folder(saved, &main).place(saved.login_files()[number].2));
             let path = original.unwrap_or_else(|| main.with_file_name(name));
             if self.is_outside(&path) && (path.exists() || self.home.files.contains_key(&resolve(&path))) {
-                self.home.forwarded_logins.push(setting);
-                logins.push((setting, path));
+                self.home.logins.insert(setting, path);
             }
         }
-        self.home.files.insert(place, outside::forwarding_file(&main, &logins));
-        self.home.is_forwarded = true;
         Ok(())
     }
 }

@@ -19,10 +19,8 @@ pub(in crate::restore) struct Home {
     pub main: Option<PathBuf>,
     /// Whether that is this host's own, which nothing here changes.
     pub is_hosts: bool,
-    /// Whether the directory gets a `postgresql.conf` that only leads to it.
-    pub is_forwarded: bool,
-    /// The settings for which that file names a file of logins.
-    pub(super) forwarded_logins: Vec<&'static str>,
+    /// By the setting that names it, each file of logins outside the directory.
+    pub(super) logins: BTreeMap<&'static str, PathBuf>,
     /// The files to be written, by paths without links.
     pub(super) files: BTreeMap<PathBuf, Vec<u8>>,
     /// The folders to be made outside the directory.
