@@ -26,7 +26,11 @@ fn main() -> ExitCode {
     }
     let failure = ExitCode::from(if cli.is_fetch() { STOP_RECOVERY } else { 1 });
     let json = cli.json();
-    match catch_unwind(|| cli.run()) {
+    let run = || match cli.run() {
+        Ok(ExitCode::SUCCESS) => Ok(ExitCode::SUCCESS),
+        failed => pgreel_ops::ensure_scratch_had_room().map_err(anyhow::Error::from).and(failed),
+    };
+    match catch_unwind(run) {
         Ok(Ok(ExitCode::SUCCESS)) => ExitCode::SUCCESS,
         Ok(Ok(code)) => {
             output::print_withheld();

@@ -26,7 +26,7 @@ pub use branches::Rival;
 pub use cluster::ClusterHistory;
 pub use inventory::{Backups, Inventory};
 pub use obstacle::{BackupProblem, Obstacle};
-pub use plan::{AtGap, Checkpoint, Goal, Plan, Stop, Survey, Target};
+pub use plan::{AtGap, Checkpoint, FullXid, Goal, Plan, Stop, Survey, Target};
 pub use records::{OwnedRecord, Scanned, Segments, WalPages, scan};
 pub use time::{instant, postgres_time, span_at, wal_time};
 pub use timeline::TimelineWal;

@@ -81,6 +81,7 @@ pub fn check(
             .with_hint("check its primary.")
     );
     warn_if_inert(session)?;
+    warn_of_idle_slots(session)?;
     let Ways { has_archiver, may_stream } = Ways::of(session)?;
     repository.admit(identity)?;
     let failures = |session: &mut Connection| {
@@ -183,6 +184,26 @@ pub fn check(
         seconds,
         backups: cluster.backup_ids()?.len(),
     })
+}
+
+/// A receiver's slot can have any name, so this speaks of every physical one.
+fn warn_of_idle_slots(session: &mut Connection) -> Result<()> {
+    let sql = "select slot_name, pg_size_pretty(pg_current_wal_lsn() - restart_lsn) from pg_replication_slots \
+               where slot_type = 'physical' and not active and restart_lsn is not null order by 1";
+    let has_limit = setting(session, "max_slot_wal_keep_size")? != "-1";
+    for row in session.query(sql, &[])? {
+        let [Some(name), Some(size)] = row.as_slice() else { continue };
+        let mut warning = refused!("slot {name} is inactive, and keeps {size} of WAL on the server")
+            .with_hint(format!(
+                "start its receiver or standby, or run `select pg_drop_replication_slot('{name}')`."
+            ));
+        if !has_limit {
+            warning =
+                warning.with_detail("max_slot_wal_keep_size sets no limit, so that WAL can fill the disk.");
+        }
+        tracing::warn!("{warning}");
+    }
+    Ok(())
 }
 
 /// `pg_checksums` writes no WAL, so only a backup that is read from the server learns of it.

@@ -50,5 +50,6 @@ mod wal_settings;
 
 pub use clusters::choose_cluster;
 pub use failure::describe;
+pub use scratch::ensure_scratch_had_room;
 pub use text::shell_text;
 pub use typed_name::spelled_name;

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ArgGroup;
-use pgreel_history::{Goal, Target};
+use pgreel_history::{FullXid, Goal, Target};
 use pgreel_ops::past::Request;
 use pgreel_repo::Cluster;
-use pgreel_wal::{Lsn, Timeline, Xid};
+use pgreel_wal::{Lsn, Timeline};
 
 use crate::input;
 use crate::settings::Settings;
@@ -24,7 +24,7 @@ pub struct TargetFlags {
     lsn: Option<Lsn>,
     /// As at the end of this transaction
     #[arg(long, group = "target")]
-    xid: Option<u64>,
+    xid: Option<FullXid>,
     /// As at this restore point
     #[arg(long, group = "target")]
     name: Option<String>,
@@ -44,12 +44,12 @@ impl TargetFlags {
         let targets = [
             self.time.map(Target::Time),
             self.lsn.map(Target::Lsn),
-            // `pg_current_xact_id()` has an epoch in its high half, which the WAL leaves out.
-            self.xid.map(|xid| Target::Xid(Xid(xid as u32))),
+            self.xid.map(|xid| Target::Xid(xid.xid())),
             self.name.map(Target::Name),
         ];
         Ok(Goal {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
+            epoch: self.xid.and_then(FullXid::epoch),
             exclusive: self.exclusive,
             timeline: self.timeline.map(Timeline),
             backup: self.backup.map(|name| name.id_in(cluster, self.timeline)).transpose()?,

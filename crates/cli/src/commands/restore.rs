@@ -2,9 +2,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{ArgGroup, ValueEnum};
-use pgreel_history::{AtGap, Goal, Target};
+use pgreel_base::refused;
+use pgreel_history::{AtGap, FullXid, Goal, Target};
 use pgreel_ops::restore::{self, Report, Request, ServerState};
-use pgreel_wal::{Lsn, Timeline, Xid};
+use pgreel_wal::{Lsn, Timeline};
 
 use crate::input;
 use crate::output::{self, Progress, bytes};
@@ -24,7 +25,7 @@ pub struct Args {
     lsn: Option<Lsn>,
     /// Recover to the end of this transaction
     #[arg(long, group = "target")]
-    xid: Option<u64>,
+    xid: Option<FullXid>,
     /// Recover to this restore point
     #[arg(long, group = "target")]
     name: Option<String>,
@@ -113,8 +114,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let targets = [
         args.time.map(Target::Time),
         args.lsn.map(Target::Lsn),
-        // `pg_current_xact_id()` has an epoch in its high half, which the WAL leaves out.
-        args.xid.map(|xid| Target::Xid(Xid(xid as u32))),
+        args.xid.map(|xid| Target::Xid(xid.xid())),
         args.name.map(Target::Name),
         args.immediate.then_some(Target::Immediate),
     ];
@@ -122,9 +122,17 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     let has_target = targets.iter().any(Option::is_some);
     let primary = (args.standby && settings.names_a_server()).then(|| settings.server()).transpose()?;
     primary.iter().try_for_each(|server| pgreel_ops::clusters::ensure_serves(server, &cluster))?;
+    if let Some(server) = primary.as_ref().filter(|server| server.standby_lacks_password())
+        && args.set.iter().all(|(name, _)| name != "primary_conninfo")
+    {
+        let warning =
+            refused!("the standby does not get the password of {server}, and cannot stream without it");
+        tracing::warn!("{}", warning.with_hint("put it in the ~/.pgpass of the user that runs the standby."));
+    }
     let request = Request {
         goal: Goal {
             target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
+            epoch: args.xid.and_then(FullXid::epoch),
             exclusive: args.exclusive,
             timeline: args.timeline.map(Timeline),
             backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,

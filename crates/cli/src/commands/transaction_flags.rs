@@ -1,9 +1,9 @@
 //! The flags that `diff` and `undo` have in common.
 
 use anyhow::Result;
-use pgreel_history::ClusterHistory;
+use pgreel_history::{ClusterHistory, FullXid};
 use pgreel_ops::changes::Request;
-use pgreel_wal::{Timeline, Xid};
+use pgreel_wal::Timeline;
 
 use super::past_flags::HostFlags;
 use crate::settings::Settings;
@@ -12,7 +12,7 @@ use crate::settings::Settings;
 pub struct TransactionFlags {
     /// The transaction, as `pgreel wal events` lists it
     #[arg(long)]
-    xid: u64,
+    xid: FullXid,
     /// Only the rows of this table and its partitions; may be repeated
     #[arg(long, value_name = "NAME")]
     table: Vec<String>,
@@ -27,8 +27,7 @@ impl TransactionFlags {
     pub fn request(self, settings: &Settings) -> Result<(ClusterHistory, Request)> {
         let cluster = settings.cluster()?;
         let request = Request {
-            // `pg_current_xact_id()` has an epoch in its high half, which the WAL leaves out.
-            xid: Xid(self.xid as u32),
+            xid: self.xid,
             timeline: self.timeline.map(Timeline),
             tables: self.table,
             host: self.host.request(settings)?,

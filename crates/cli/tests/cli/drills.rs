@@ -393,6 +393,25 @@ fn a_drill_that_could_not_run_records_nothing() {
 }
 
 #[test]
+fn a_drill_of_an_older_backup_hides_no_failure_and_is_not_the_last_drill() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).start();
+    let (older, newer) = (repo.backup(&server, &[]), repo.backup(&server, &[]));
+    let last = || repo.cluster_status()["last_drill"].take();
+    let is_warned_of = || repo.default_plan()["warnings"].to_string().contains("its last drill failed");
+    repo.drill(&postgres, &["--backup", &older]).success();
+    assert!(last().is_null());
+
+    repo.drill(&postgres, &["--sql", "select false"]).code(1);
+    let failure = last();
+    repo.drill(&postgres, &["--backup", &older]).success();
+    assert!(last() == failure && failure["success"] == false && is_warned_of(), "{failure}");
+
+    repo.drill(&postgres, &["--backup", &newer]).success();
+    assert!(last()["success"] == true && !is_warned_of());
+}
+
+#[test]
 fn merge_and_drill_follow_the_timeline_that_is_named() {
     let (repo, postgres) = (Repo::new(), newest());
     let server = repo.archiving(&postgres).start();

@@ -1,6 +1,6 @@
 //! Every kind of target, and the ones that cannot be reached.
 
-use pgreel_testkit::{Cluster, newest};
+use pgreel_testkit::{Cluster, Run, newest, newest_with};
 
 use crate::support::{Repo, mark, marks};
 
@@ -192,4 +192,42 @@ fn an_unreachable_target_is_refused_before_anything_is_copied() {
         repo.pgreel.run([&["restore", &repo.path("copy")], &target[..]].concat()).code(1).stderr_has(reason);
     }
     assert!(!std::fs::exists(repo.path("copy")).unwrap());
+}
+
+#[test]
+fn a_name_that_repeats_and_an_id_of_another_epoch_are_refused() {
+    let (repo, postgres) = (Repo::new(), newest_with("pg_resetwal").unwrap());
+    let mut server = repo.archiving(&postgres).create();
+    server.command("pg_resetwal").args(["--epoch", "3"]).arg(server.data_dir()).succeed();
+    server.start();
+    let point = || server.sql("select pg_create_restore_point('deploy')");
+    let older = repo.backup(&server, &[]);
+    point();
+    let newer = repo.backup(&server, &[]);
+    let xid: u64 = mark(&server, 1).parse().unwrap();
+    point();
+    mark(&server, 2);
+    server.archive_now();
+    let plan = |args: &[&str]| {
+        repo.pgreel.run([&["restore", &repo.path("plan"), "--dry-run", "--json"], args].concat())
+    };
+
+    plan(&["--name", "deploy", "--backup", &older]).code(1).stderr_has("2 restore points have the name");
+    let error = plan(&["--name", "deploy"]).code(1).json()["error"].take();
+    assert_eq!(error["kind"], "ambiguous");
+    let last = error["detail"].as_str().unwrap().lines().last().unwrap().split(',').next().unwrap();
+    assert_eq!(
+        plan(&["--lsn", last]).success().json()["stop_lsn"],
+        plan(&["--name", "deploy", "--backup", &newer]).success().json()["stop_lsn"]
+    );
+
+    assert_eq!(xid >> 32, 3);
+    let stop = |xid: u64| plan(&["--xid", &xid.to_string()]).success().json()["stop_lsn"].take();
+    assert_eq!(stop(xid), stop(xid - (3 << 32)));
+    for wrong in [xid - (1 << 32), xid + (1 << 32)].map(|id| id.to_string()) {
+        for command in [&["restore", &repo.path("plan")][..], &["open"], &["diff"]] {
+            let refusal = repo.pgreel.run([command, &["--xid", &wrong]].concat()).code(1);
+            refusal.stderr_has(&format!("has transaction {xid}, whose id differs only in its epoch"));
+        }
+    }
 }

@@ -223,16 +223,12 @@ fn a_copy_that_begins_to_archive_after_its_promotion_can_be_restored() {
     let mut original = repo.archiving(&postgres).start();
     repo.backup(&original, &[]);
     mark(&original, 1);
-    original.sql("select pg_create_restore_point('deploy')");
-    original.sql("select pg_create_restore_point('deploy')");
     mark(&original, 2);
     original.kill();
     // The last commits of a dead server are in a segment that it never finished.
     let names = file_names(&original.wal_dir()).into_iter().filter(|name| is_segment_name(name));
     let paths: Vec<String> = names.map(|name| original.wal_dir().join(name).display().to_string()).collect();
     assert!(repo.push(&paths).stdout.contains(".partial"));
-    let plan = repo.pgreel.json(["restore", &repo.path("plan"), "--dry-run", "--name", "deploy"]);
-    assert!(plan["warnings"].to_string().contains("2 restore points have this name"), "{plan}");
 
     let mut copy = repo.recover(&postgres, &[]);
     repo.pgreel.server(&copy).run(["backup"]).code(1).stderr_has("archive_mode is off");

@@ -168,6 +168,16 @@ impl ConnInfo {
         pairs.join(" ")
     }
 
+    /// Whether these settings hold a password that the password file would not give a standby.
+    pub fn standby_lacks_password(&self) -> bool {
+        let is_in_file = |host: &Host| {
+            let (Some(path), port) = (&self.passfile, host.port.to_string()) else { return false };
+            let has = |name: &str| passfile::lookup(path, [name, &port, "replication", &self.user]).is_ok();
+            host.passfile_names().into_iter().any(|name| has(&name))
+        };
+        self.option("password").is_some() && !self.hosts.iter().all(is_in_file)
+    }
+
     pub(crate) fn option(&self, key: &str) -> Option<&str> {
         self.options.get(key)
     }

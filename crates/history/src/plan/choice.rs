@@ -125,7 +125,9 @@ fn newest_before_target<'a>(
         }
         let survey = Survey::take(wal, backup, &goal.target, goal.exclusive, search_to)?;
         match survey.stop {
-            Some(stop) if stop.replayed_to() < backup.end_lsn => is_inside_a_backup = true,
+            Some(stop) if survey.before_drop.unwrap_or(stop.replayed_to()) < backup.end_lsn => {
+                is_inside_a_backup = true
+            }
             Some(_) => return Ok((backup, survey)),
             None if survey.reached < backup.end_lsn => {
                 let obstacle = survey.obstacle.map_or("its WAL is not archived".into(), |it| it.to_string());

@@ -1,9 +1,11 @@
 //! Targets that could mean two states of the database. PostgreSQL would take one of them without a word.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use pgreel_base::{Error, ErrorKind, Result};
-use pgreel_repo::wal::Outcomes;
+use pgreel_datadir::Encoding;
+use pgreel_repo::wal::{Outcomes, WalEventKind};
 use pgreel_wal::typed::xact::{self, Outcome};
 use pgreel_wal::{Lsn, Timestamp};
 
@@ -11,15 +13,48 @@ use super::{Goal, Plan, Target};
 use crate::cluster::CLOCK_TOLERANCE;
 use crate::{ClusterHistory, TimelineWal, WalkEnd, instant, postgres_time, wal_time};
 
+const MOST_LISTED: usize = 10;
+
 impl Plan {
     pub(super) fn ensure_unambiguous(&self, history: &ClusterHistory, goal: &Goal) -> Result<()> {
         if goal.timeline.is_none() {
             self.ensure_one_branch(history, &goal.target)?;
         }
-        match goal.target {
-            Target::Time(time) => self.ensure_time_ran_forwards(wal_time(time)),
+        match &goal.target {
+            Target::Time(time) => self.ensure_time_ran_forwards(wal_time(*time)),
+            Target::Name(name) if self.survey.stop.is_some() => self.ensure_one_point(history, goal, name),
             _ => Ok(()),
         }
+    }
+
+    /// A script makes a restore point of the same name each time that it runs.
+    fn ensure_one_point(&self, history: &ClusterHistory, goal: &Goal, wanted: &str) -> Result<()> {
+        let (mut points, mut to) = (BTreeSet::new(), self.wal.last().unwrap_or(0));
+        let backups = history.inventory.backups.iter().rev().filter(|backup| self.wal.leads_from(backup));
+        for backup in backups.filter(|backup| goal.backup.as_ref().is_none_or(|id| *id == backup.id)) {
+            let from = self.wal.cluster.segment_size().number_of(backup.start_lsn);
+            self.wal.walk(from..=to, |stretch| {
+                for event in stretch.facts.events.iter().filter(|event| event.lsn >= backup.start_lsn) {
+                    if let WalEventKind::RestorePoint { name, time } = &event.what
+                        && Encoding::any_spells(name, wanted)
+                    {
+                        points.insert((event.lsn, *time));
+                    }
+                }
+                Ok(ControlFlow::<()>::Continue(()))
+            })?;
+            to = to.min(from);
+        }
+        if points.len() < 2 {
+            return Ok(());
+        }
+        let message = format!("{} restore points have the name {wanted:?}", points.len());
+        let error = Error::new(ErrorKind::Ambiguous, message)
+            .with_detail(if points.len() > MOST_LISTED { "The last of them are:" } else { "They are:" })
+            .with_hint("give the position of one with --lsn.");
+        let last = points.iter().skip(points.len().saturating_sub(MOST_LISTED));
+        let lines = last.map(|&(lsn, time)| format!("{lsn}, made at {}", postgres_time(instant(time))));
+        Err(lines.fold(error, Error::with_detail))
     }
 
     /// After a recovery to an earlier point, the old timeline has times and transaction ids that the new one has too.

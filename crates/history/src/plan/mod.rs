@@ -2,6 +2,8 @@
 
 mod choice;
 mod doubts;
+mod drops;
+mod epoch;
 mod remarks;
 mod survey;
 mod target;
@@ -11,6 +13,7 @@ use pgreel_repo::backup::{BackupId, BackupInfo};
 use pgreel_wal::Timeline;
 use pgreel_wal::layout::LongPageHeader;
 
+pub use epoch::FullXid;
 pub use survey::{Checkpoint, Survey};
 pub use target::{Stop, Target};
 
@@ -20,6 +23,8 @@ use crate::{ClusterHistory, Obstacle, TimelineWal, instant, postgres_time};
 #[derive(Clone, Debug, Default)]
 pub struct Goal {
     pub target: Target,
+    /// That of a transaction which is the target, if it is known.
+    pub epoch: Option<u32>,
     pub exclusive: bool,
     pub timeline: Option<Timeline>,
     pub backup: Option<BackupId>,
@@ -76,6 +81,7 @@ impl Plan {
         goal: &Goal,
     ) -> Result<Plan> {
         let mut plan = choice::choose_backup(history, wal.clone(), backups, goal)?;
+        plan.ensure_epoch(goal)?;
         plan.ensure_unambiguous(history, goal)?;
         if plan.survey.stop.is_none() {
             plan.end_without_stop(history, goal)?;

@@ -1,14 +1,10 @@
 //! What an operator should know of a plan that will work.
 
-use std::collections::BTreeSet;
-use std::ops::ControlFlow;
-
-use pgreel_base::Result;
-use pgreel_datadir::Encoding;
-use pgreel_repo::wal::WalEventKind;
+use pgreel_base::{Result, unless_lost};
+use pgreel_repo::notes::{self, Drill, LAST};
 
 use super::{Plan, Target};
-use crate::{ClusterHistory, instant, postgres_time};
+use crate::ClusterHistory;
 
 impl Plan {
     /// Warns of what the plan passes over or leaves out. A job calls it once, for the plan that it carries out.
@@ -17,7 +13,7 @@ impl Plan {
         if let Some(obstacle) = &self.survey.obstacle {
             tracing::warn!("{obstacle}, so recovery from the archive ends early. {}", self.last_point());
         }
-        self.warn_of_namesakes(history)?;
+        self.warn_of_drops()?;
         self.warn_of_other_branches(history)
     }
 
@@ -34,6 +30,12 @@ impl Plan {
                 tracing::warn!("backup {id} is used though it failed a check: {problem}");
             }
         }
+        if let Ok(Some(Drill { success: false, backup: Some(id), .. })) =
+            notes::readable(&history.cluster, LAST)
+            && id == self.backup.id
+        {
+            tracing::warn!("backup {id} is used though its last drill failed; --backup chooses another");
+        }
         if self.backup.corrupt_pages > 0 {
             tracing::warn!(
                 "backup {} holds pages that the server had corrupt ({}), and so will the result, unless the WAL replaces them",
@@ -43,32 +45,22 @@ impl Plan {
         }
     }
 
-    fn warn_of_namesakes(&self, history: &ClusterHistory) -> Result<()> {
-        let (Target::Name(wanted), Some(stop)) = (&self.achieved, self.survey.stop) else { return Ok(()) };
-        let (mut points, mut to) = (BTreeSet::new(), self.wal.last().unwrap_or(0));
-        for backup in history.inventory.backups.iter().rev().filter(|backup| self.wal.leads_from(backup)) {
-            let from = self.wal.cluster.segment_size().number_of(backup.start_lsn);
-            self.wal.walk(from..=to, |stretch| {
-                points.extend(stretch.facts.events.iter().filter_map(|event| match &event.what {
-                    WalEventKind::RestorePoint { name, time } if Encoding::any_spells(name, wanted) => {
-                        Some((event.lsn, *time))
-                    }
-                    _ => None,
-                }));
-                Ok(ControlFlow::<()>::Continue(()))
-            })?;
-            to = from;
-        }
-        if points.len() > 1 {
-            let last = points.iter().skip(points.len().saturating_sub(10));
-            let list: Vec<String> =
-                last.map(|&(lsn, time)| format!("{lsn} at {}", postgres_time(instant(time)))).collect();
-            tracing::warn!(
-                "{} restore points have this name, and the one at {} is taken; --lsn takes another. The last are: {}",
-                points.len(),
-                stop.lsn,
-                list.join(", ")
-            );
+    fn warn_of_drops(&self) -> Result<()> {
+        let stop = self.survey.replayed_to();
+        match (&self.achieved, &self.target) {
+            (Target::Xid(xid), Target::Lsn(_)) => tracing::warn!(
+                "transaction {xid} is a drop, which takes effect before it commits. Recovery stops where it began, at \
+                 {stop}, and leaves out what others committed while it ran"
+            ),
+            (Target::Time(_), _) => {
+                if let Some(xid) = unless_lost(self.survey.drops.running_at(&self.wal, stop))?.flatten() {
+                    tracing::warn!(
+                        "at that time transaction {xid} was dropping a database or a tablespace, which the result cannot \
+                         use; --xid {xid} --exclusive stops before the drop began"
+                    );
+                }
+            }
+            _ => {}
         }
         Ok(())
     }

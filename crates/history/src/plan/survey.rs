@@ -6,12 +6,12 @@ use std::ops::{ControlFlow, Range};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use pgreel_base::Result;
+use pgreel_base::{Result, unless_lost};
 use pgreel_repo::backup::BackupInfo;
 use pgreel_repo::wal::{Event, Facts, WalEventKind};
-use pgreel_wal::typed::xact;
 use pgreel_wal::{Lsn, Timestamp};
 
+use super::drops::Drops;
 use super::target::{Stop, Target};
 use crate::WalkEnd;
 use crate::{Obstacle, TimelineWal};
@@ -36,9 +36,9 @@ pub struct Survey {
     pub(super) last_commit: Option<Timestamp>,
     /// The latest time that any reachable record bears.
     pub(super) latest_time: Option<Timestamp>,
-    /// Where to stop instead of at a time, so that a drop which commits after it does not remove its files.
+    /// Where to stop instead of at the target, so that a drop which is left out has no effect.
     pub(super) before_drop: Option<Lsn>,
-    last_drop: Option<Lsn>,
+    pub(super) drops: Drops,
     /// Those that begin after the backup's end and are logged before the stop, in order.
     pub checkpoints: Vec<Checkpoint>,
     /// Native replay must hand over before this position, for this reason.
@@ -66,11 +66,10 @@ impl Survey {
     ) -> Result<Survey> {
         let (major, mut survey) = (wal.cluster.identity().major, Survey::default());
         let first = wal.cluster.segment_size().number_of(backup.start_lsn);
-        // The last two stretches in which a transaction ends.
-        let mut with_outcomes = [Lsn(0)..Lsn(0), Lsn(0)..Lsn(0)];
         let walked = wal.walk(first..=last.max(first), |stretch| {
             let facts = stretch.facts;
             let stop = target.stop_in(&stretch, exclusive, wal, backup)?;
+            survey.drops.note(&stretch);
             let in_reach = |event: &&Event| {
                 event.lsn >= backup.start_lsn && stop.is_none_or(|stop| event.lsn < stop.replayed_to())
             };
@@ -94,9 +93,6 @@ impl Survey {
             }
             if let Some((lsn, end)) = facts.last {
                 (survey.reached, survey.last_stop) = (end, (lsn, false));
-                if facts.outcomes.is_some() {
-                    with_outcomes = [with_outcomes[1].clone(), stretch.from..end];
-                }
             }
             survey.note_times(facts);
             survey.stop = stop;
@@ -105,9 +101,15 @@ impl Survey {
         if let WalkEnd::Blocked(obstacle) = walked {
             survey.obstacle = Some(obstacle);
         }
-        if matches!(target, Target::Time(_)) {
-            survey.before_drop = survey.end_before_drop(wal, backup, &with_outcomes)?;
-        }
+        let before_drop = match (target, survey.stop) {
+            (Target::Time(_), _) => {
+                survey.drops.after_last_outcome(wal, backup.end_lsn..survey.replayed_to())
+            }
+            (&Target::Xid(xid), Some(stop)) if exclusive => survey.drops.by_transaction(wal, xid, stop.lsn),
+            _ => Ok(None),
+        };
+        // Recovery needs the same WAL, so whoever reads that back reports the damage.
+        survey.before_drop = unless_lost(before_drop)?.flatten();
         Ok(survey)
     }
 
@@ -130,10 +132,8 @@ impl Survey {
                 self.tablespaces.push((event.lsn, OsStr::from_bytes(path).into()))
             }
             WalEventKind::DatabaseDropped { oid } => {
-                self.last_drop = Some(event.lsn);
                 self.dropped_databases.insert(*oid);
             }
-            WalEventKind::TablespaceDropped { .. } => self.last_drop = Some(event.lsn),
             _ => {}
         }
     }
@@ -141,29 +141,6 @@ impl Survey {
     fn note_times(&mut self, facts: &Facts) {
         self.last_commit = self.last_commit.max(facts.outcomes.as_ref().map(|all| *all.times.end()));
         self.latest_time = self.latest_time.max(facts.latest_time());
-    }
-
-    /// A database or a tablespace loses its files before its drop commits, so PostgreSQL's stop at that commit is too
-    /// late. If a drop follows the last transaction that is wanted, this is the end of that transaction.
-    fn end_before_drop(
-        &self,
-        wal: &TimelineWal,
-        backup: &BackupInfo,
-        with_outcomes: &[Range<Lsn>; 2],
-    ) -> Result<Option<Lsn>> {
-        let Some(dropped) = self.last_drop.filter(|&lsn| lsn >= with_outcomes[0].start) else {
-            return Ok(None);
-        };
-        let (major, limit, mut end) = (wal.cluster.identity().major, self.replayed_to(), backup.end_lsn);
-        for stretch in with_outcomes.iter().filter(|stretch| !stretch.is_empty()) {
-            wal.find_record(stretch.clone(), |record| {
-                if record.lsn() < limit && xact::parse(record, major).is_ok_and(|outcome| outcome.is_some()) {
-                    end = end.max(record.end());
-                }
-                None::<()>
-            })?;
-        }
-        Ok((end <= dropped).then_some(end))
     }
 
     /// Everything before this position is replayed.

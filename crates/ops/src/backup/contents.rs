@@ -69,6 +69,10 @@ impl Contents {
         Ok(Contents { excluded: patterns.into_iter().map(|text| exclusion(text)).collect::<Result<_>>()? })
     }
 
+    pub(super) fn without(&self, pattern: Pattern) -> Contents {
+        Contents { excluded: [&self.excluded[..], &[pattern]].concat() }
+    }
+
     /// What a folder that is left out holds is left out too.
     pub(super) fn leaves_out(&self, path: &[u8], is_folder: bool) -> bool {
         let parts: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
@@ -146,10 +150,12 @@ pub(super) fn is_number(name: &[u8]) -> bool {
 
 /// A tablespace inside the data directory is seen twice: through its link, and where it lies.
 fn is_in_second_view_of_tablespace(parts: &[&[u8]]) -> bool {
-    let is_version_folder = |name: &&[u8]| {
-        let mut words = name.split(|&byte| byte == b'_');
-        words.next() == Some(b"PG") && words.clone().count() == 2 && words.all(is_number)
-    };
     let is_through_link = matches!(parts, [b"pg_tblspc", oid, ..] if is_number(oid));
-    !is_through_link && parts.iter().any(is_version_folder)
+    !is_through_link && parts.iter().any(|name| is_version_folder(name))
+}
+
+/// Whether this names the part of a tablespace that belongs to one version of PostgreSQL.
+pub(super) fn is_version_folder(name: &[u8]) -> bool {
+    let mut words = name.split(|&byte| byte == b'_');
+    words.next() == Some(b"PG") && words.clone().count() == 2 && words.all(is_number)
 }

@@ -43,7 +43,7 @@ pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<O
     let ((label, end, time), taken) = run.take(before.checksums_enabled(), watch, |intake| {
         let start = session.query_value("select pg_backup_start('pgreel', fast => true)", &[])?;
         intake.starts_at(start.unwrap_or_default().parse()?);
-        let mut tree = Tree::scan(directory, before.layout(), &run.options.contents)?;
+        let mut tree = Tree::scan(directory, before.layout(), &run.contents)?;
         tree.drop_unlogged();
         tree.read_into(intake, |path| tree.open(path)?.map_or(Ok(()), |file| intake.file(path, file)))?;
         let stopped = stop(run, &mut session, directory, intake)?;

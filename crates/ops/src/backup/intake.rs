@@ -132,7 +132,7 @@ impl Intake<'_> {
     }
 
     pub(super) fn contents(&self) -> &Contents {
-        &self.shared.run.options.contents
+        &self.shared.run.contents
     }
 
     /// Says where the backup's WAL starts, which lets `expire` go on with what this backup does not need.

@@ -10,6 +10,7 @@ mod direct;
 mod idle_primary;
 mod intake;
 mod links;
+mod own_repository;
 mod run;
 mod server_manifest;
 mod settings;

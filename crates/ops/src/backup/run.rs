@@ -13,11 +13,11 @@ use pgreel_repo::{Cluster, Identity, Lease, Repository, Work};
 use pgreel_snapshot::{PageReader, check_start_files, note_all_checked};
 use pgreel_wal::{Lsn, Segment, Timeline};
 
-use super::Options;
 use super::archiving::Watch;
 use super::baseline::Baseline;
 use super::clock::ServerTime;
 use super::intake::{self, Intake, Suspect, Taken};
+use super::{Contents, Options, own_repository};
 
 /// How many corrupt pages a backup names, beside counting them all.
 const MOST_NAMED: usize = 100;
@@ -33,6 +33,8 @@ pub(super) struct Job<'a> {
 pub(super) struct Run<'a> {
     pub cluster: Cluster,
     pub lease: Lease,
+    /// Those of the options, without the repository itself.
+    pub contents: Contents,
     pub options: &'a Options,
     pub progress: &'a dyn Progress,
     begun: Instant,
@@ -59,7 +61,8 @@ impl<'a> Job<'a> {
         let cluster = repository.admit(identity)?;
         // The lease comes first, so that `expire` leaves alone whatever the baseline points to.
         let lease = cluster.lease(Work::Backup)?;
-        Ok(Run { cluster, lease, options, progress, begun: Instant::now() })
+        let contents = own_repository::leave_out(&cluster, &options.contents);
+        Ok(Run { cluster, lease, contents, options, progress, begun: Instant::now() })
     }
 }
 

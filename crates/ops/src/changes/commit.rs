@@ -3,7 +3,7 @@
 use std::ops::{ControlFlow, Range};
 
 use pgreel_base::{Error, ErrorKind, Result, refused};
-use pgreel_history::{ClusterHistory, Goal, Plan, Target, TimelineWal, WalkEnd, instant};
+use pgreel_history::{ClusterHistory, FullXid, Goal, Plan, Target, TimelineWal, WalkEnd, instant};
 use pgreel_repo::wal::WalEventKind;
 use pgreel_wal::typed::xact::{self, Outcome};
 use pgreel_wal::typed::xlog::{self, Xlog};
@@ -16,15 +16,16 @@ pub(super) struct Commit {
     pub xids: Vec<Xid>,
     /// No record of it is earlier.
     pub start: Lsn,
-    /// To just before the commit record.
+    /// To just before the commit record, or before the first effect of a drop.
     pub before: Plan,
-    /// To just after it.
+    /// To just after the commit record.
     pub after: Plan,
 }
 
 impl Commit {
-    pub fn find(history: &ClusterHistory, xid: Xid, timeline: Option<Timeline>) -> Result<Commit> {
-        let goal = Goal { target: Target::Xid(xid), exclusive: true, timeline, ..Goal::default() };
+    pub fn find(history: &ClusterHistory, id: FullXid, timeline: Option<Timeline>) -> Result<Commit> {
+        let (xid, epoch) = (id.xid(), id.epoch());
+        let goal = Goal { target: Target::Xid(xid), epoch, exclusive: true, timeline, ..Goal::default() };
         let before = match Plan::make(history, &goal) {
             Err(error) if error.kind() == ErrorKind::Unreachable => {
                 return Err(explain(history, xid, timeline, error));
@@ -32,8 +33,10 @@ impl Commit {
             planned => planned?,
         };
         let (wal, backup) = (&before.wal, &before.backup);
+        let same_way = Goal { timeline: Some(wal.timeline()), backup: Some(backup.id.clone()), ..goal };
+        let after = Plan::make(history, &Goal { exclusive: false, ..same_way })?;
         let lost = || Error::new(ErrorKind::Damaged, format!("the end of transaction {xid} cannot be read"));
-        let stop = before.survey.stop.ok_or_else(lost)?;
+        let stop = after.survey.stop.ok_or_else(lost)?;
         let read = |record: &Record| {
             let outcome = outcome_of(wal, record)?;
             Some((
@@ -48,8 +51,6 @@ impl Commit {
                 .with_hint("`pgreel wal events` lists the transactions that committed."));
         }
         xids.sort_unstable();
-        let same_way = Goal { timeline: Some(wal.timeline()), backup: Some(backup.id.clone()), ..goal };
-        let after = Plan::make(history, &Goal { exclusive: false, ..same_way })?;
         let start = find_start(wal, xid, backup.start_lsn..stop.end)?;
         Ok(Commit { lsn: stop.lsn, time: instant(time), xids, start, before, after })
     }

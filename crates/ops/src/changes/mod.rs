@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use pgreel_base::{Error, ErrorKind, Progress, refused};
-use pgreel_history::ClusterHistory;
+use pgreel_history::{ClusterHistory, FullXid};
 use pgreel_repo::SystemId;
 use pgreel_wal::{Lsn, Timeline, Xid};
 use serde::Serialize;
@@ -39,7 +39,7 @@ use sides::Sides;
 use spool::Spool;
 
 pub struct Request {
-    pub xid: Xid,
+    pub xid: FullXid,
     pub timeline: Option<Timeline>,
     /// Only these tables, as a person typed them. All if there is none.
     pub tables: Vec<String>,
@@ -165,7 +165,7 @@ impl<'a> Comparison<'a> {
         let transaction = Transaction {
             system_id: history.cluster.identity().system_id,
             timeline: commit.before.wal.timeline(),
-            xid: request.xid,
+            xid: request.xid.xid(),
             time: commit.time,
             lsn: commit.lsn,
             database,
@@ -200,7 +200,7 @@ impl<'a> Comparison<'a> {
         if self.request.tables.is_empty() {
             return Ok(());
         }
-        let (xid, charset) = (self.request.xid, self.sides.charset().clone());
+        let (xid, charset) = (self.request.xid.xid(), self.sides.charset().clone());
         let name_of = |table: &Table| [charset.show(&table.schema), charset.show(&table.name)];
         let Findings { written, others } = &mut self.findings;
         let redefined = others.iter().filter_map(|change| Some(change.table()?.map(String::from)));

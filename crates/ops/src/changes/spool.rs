@@ -28,6 +28,7 @@ impl Spool {
 
     /// Adds one record, made of these pieces.
     pub fn push(&mut self, pieces: &[&[u8]]) -> Result<()> {
+        crate::scratch::ensure_scratch_had_room()?;
         let len = pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
         for piece in [&len.to_le_bytes()[..]].iter().chain(pieces) {
             self.file.write_all(piece).context("cannot write to the scratch directory")?;

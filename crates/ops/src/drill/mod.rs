@@ -4,6 +4,7 @@ mod checks;
 mod comparison;
 mod copies;
 mod point;
+mod record;
 
 use std::ffi::OsString;
 use std::io;
@@ -16,7 +17,7 @@ use anyhow::{Result, bail};
 use pgreel_base::{ErrorKind, Progress, refused};
 use pgreel_history::{ClusterHistory, Goal, Plan};
 use pgreel_repo::backup::BackupId;
-use pgreel_repo::notes::{self, Confirmation, Drill, Refutation};
+use pgreel_repo::notes::{Confirmation, Drill, Refutation};
 use pgreel_repo::{Cluster, Hold, Work};
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
@@ -24,8 +25,9 @@ use serde::Serialize;
 pub use comparison::{ComparedPoint, Comparison};
 
 use crate::restore::{Replay, Resources};
-use crate::scratch::{Programs, ScratchDirectory};
+use crate::scratch::{Programs, ScratchDirectory, ensure_scratch_had_room};
 use copies::Copies;
+use record::Scope;
 
 #[derive(Clone)]
 pub struct Request {
@@ -55,7 +57,8 @@ pub struct Report {
     pub comparison: Option<Comparison>,
 }
 
-/// Records for `status` that the drill passed or failed, but nothing if it could not run.
+/// Records for `status` that the drill passed or failed, but nothing if it could not run, or if that would hide more
+/// than it tells.
 ///
 /// Once `cancelled` is set it cleans up and returns at once. A thread may then be left, so the process should end.
 pub fn drill(
@@ -72,7 +75,7 @@ pub fn drill(
 
     let time = cluster.repository().now();
     let (planned_for, planned_in) = (request.clone(), cluster.clone());
-    let (history, plan) = unless_cancelled(cancelled, move || make_plan(&planned_in, &planned_for))?;
+    let (history, plan, scope) = unless_cancelled(cancelled, move || make_plan(&planned_in, &planned_for))?;
     if let Ok(lease) = &lease {
         lease.narrow(hold(&history, &plan));
     }
@@ -91,13 +94,14 @@ pub fn drill(
         Err(error) if is_finding(error) => (false, 0.0, false),
         Err(_) => return result,
     };
-    if let Err(error) = cluster.put_note(notes::LAST, &Drill { time, backup, success, seconds, compared }) {
+    let reached = result.as_ref().ok().map(|report| report.stop_lsn);
+    if let Err(error) = scope.record(cluster, &Drill { time, backup, success, seconds, compared }, reached) {
         tracing::warn!("the result is not recorded: {error}");
     }
     result
 }
 
-fn make_plan(cluster: &Cluster, request: &Request) -> Result<(ClusterHistory, Plan)> {
+fn make_plan(cluster: &Cluster, request: &Request) -> Result<(ClusterHistory, Plan, Scope)> {
     let history = ClusterHistory::take(cluster)?;
     let at_gap =
         copies::at_gap(&history, request.backup.as_ref().and_then(|id| history.inventory.backup(id)));
@@ -105,7 +109,8 @@ fn make_plan(cluster: &Cluster, request: &Request) -> Result<(ClusterHistory, Pl
     let plan = Plan::make(&history, &goal)?;
     plan.warn(&history)?;
     crate::releases::warn_if_unproven(&plan.backup);
-    Ok((history, plan))
+    let scope = Scope::of(&history, &goal, &plan);
+    Ok((history, plan, scope))
 }
 
 /// A comparison may restore any backup from the last trusted one on.
@@ -173,18 +178,20 @@ fn is_finding(error: &anyhow::Error) -> bool {
         && !error.chain().filter_map(|link| link.downcast_ref()).any(is_of_host)
 }
 
-/// Does `work` on another thread, and waits for it only until `cancelled` is set. A restore or a query can take hours.
+/// Does `work` on another thread, and waits for it only until `cancelled` is set or room runs out. A restore or a query
+/// can take hours.
 fn unless_cancelled<T: Send + 'static>(
     cancelled: &AtomicBool,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let worker = std::thread::spawn(work);
-    while !worker.is_finished() && !cancelled.load(Relaxed) {
+    while !worker.is_finished() && !cancelled.load(Relaxed) && ensure_scratch_had_room().is_ok() {
         std::thread::sleep(Duration::from_millis(20));
     }
     // The signal may have reached the server too, and failed the work.
     if cancelled.load(Relaxed) {
         bail!(refused!("the drill was interrupted"));
     }
+    ensure_scratch_had_room()?;
     worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -26,10 +26,12 @@ use pgreel_wal::Timeline;
 
 pub use crate::scratch::{clear_scratch_for_exit, clear_scratch_once_abandoned};
 
-use crate::scratch::{Login, Programs, ScratchDirectory};
+use crate::scratch::{Login, Programs, ScratchDirectory, reserve};
 use logins::Logins;
 use provider::{Pages, Provider};
 use skeleton::Skeleton;
+
+const SMALLEST_CACHE: u64 = 16 << 20;
 
 /// What a [`Past`] may use of this host.
 #[derive(Clone, Debug)]
@@ -95,7 +97,9 @@ impl Past {
         let skeleton = Skeleton::lay_down(&files, &data)?;
         let file = || tempfile::tempfile_in(&place.copies).context("cannot write to the scratch directory");
         let memory = request.memory - for_server - for_backup;
-        let room = Room { memory, disk: request.cache, pages: file()?, lists: file()? };
+        // A smaller cache only costs time. The server needs room too, and `diff` runs two.
+        let disk = request.cache.min((reserve::spare_room(&request.scratch)? / 3).max(SMALLEST_CACHE));
+        let room = Room { memory, disk, pages: file()?, lists: file()? };
         // Nothing is archived on this timeline, so its number need not be free.
         let timeline = Timeline(plan.wal.timeline().0 + 1);
         let (as_of, sealed) = AsOf::replay(plan, files.clone(), &skeleton, timeline, room, progress)?;

@@ -197,6 +197,12 @@ impl Receiver<'_> {
         }
         if replication.create_slot(name)? {
             tracing::info!("created slot {name}");
+            if replication.show("max_slot_wal_keep_size")? == "-1" {
+                tracing::warn!(
+                    "slot {name} keeps WAL without limit while this receiver is away, which can fill the server's disk\n  \
+                     hint: set max_slot_wal_keep_size on the server."
+                );
+            }
         }
         Ok(replication.read_slot(name)?.and_then(|slot| slot.restart).map(|restart| restart.lsn))
     }

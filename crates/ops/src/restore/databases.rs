@@ -63,6 +63,11 @@ fn names_in<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Names {
     rows.into_iter().filter_map(|row| Some((row.name()?.to_vec(), row.oid()))).collect()
 }
 
+/// Those that a server lets anyone into: no `DROP DATABASE` has begun on them.
+fn valid_names_in<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Names {
+    names_in(rows.into_iter().filter(|row| !row.is_invalid_database()))
+}
+
 fn is_among(name: &[u8], wanted: &[String]) -> bool {
     wanted.iter().map(String::as_str).chain(TEMPLATES).any(|wanted| Encoding::any_spells(name, wanted))
 }
@@ -72,7 +77,7 @@ fn named(names: &Names, wanted: &str) -> Vec<u32> {
 }
 
 fn ensure_all_exist(rows: &[&Row], wanted: &[String], plan: &Plan) -> Result<()> {
-    let names = names_in(rows.iter().copied());
+    let names = valid_names_in(rows.iter().copied());
     let Some(name) = wanted.iter().find(|name| named(&names, name).is_empty()) else { return Ok(()) };
     let text =
         |name| Encoding::of_shared_name(name, rows.iter().filter_map(|row| row.encoding())).decode(name);
@@ -93,7 +98,7 @@ impl Databases {
         is_careful: bool,
     ) -> Result<Databases> {
         let mut catalogs = Catalogs::read_shared(|path| backup.small_file(path))?;
-        let in_backup = names_in(catalogs.rows(0, Catalog::Database));
+        let in_backup = valid_names_in(catalogs.rows(0, Catalog::Database));
         let lasts = |name: &String| matches!(named(&in_backup, name)[..], [oid] if !plan.survey.dropped_databases.contains(&oid));
         let mut copies = Vec::new();
         if is_careful || !wanted.iter().all(lasts) {
@@ -101,7 +106,7 @@ impl Databases {
         }
         let rows: Vec<&Row> = catalogs.rows(0, Catalog::Database).collect();
         ensure_all_exist(&rows, wanted, plan)?;
-        let kept = names_in(rows).into_iter().filter(|(name, _)| is_among(name, wanted));
+        let kept = valid_names_in(rows).into_iter().filter(|(name, _)| is_among(name, wanted));
         let mut replayed: BTreeSet<u32> = kept.map(|(_, oid)| oid).chain([0]).collect();
         for (source, copy) in copies.into_iter().rev() {
             replayed.extend(replayed.contains(&copy).then_some(source));
@@ -124,7 +129,8 @@ impl Databases {
         let rows = Catalogs::databases_at_rest(read)?;
         ensure_all_exist(&Vec::from_iter(&rows), &self.wanted, plan)?;
         let all = names_in(&rows);
-        let kept: Names = all.iter().filter(|(name, _)| is_among(name, &self.wanted)).cloned().collect();
+        let kept: Names =
+            valid_names_in(&rows).into_iter().filter(|(name, _)| is_among(name, &self.wanted)).collect();
         let is_whole = kept.iter().all(|(_, oid)| self.replays(*oid))
             && copies.iter().all(|&(source, copy)| self.replays(source) || !self.replays(copy));
         Ok(is_whole.then_some(Found { all, kept, wanted: &self.wanted }))

@@ -49,7 +49,9 @@ pub fn restore(cluster: &Cluster, request: &Request, progress: &dyn Progress) ->
     let mut request = request.clone();
     for round in 0..MOST_PLANS {
         let result = plan_and_run(cluster, &request, programs.as_ref(), round > 0, progress);
-        if let Some(report) = if request.dry_run { result } else { crate::damage::noting(cluster, result) }? {
+        let result = if request.dry_run { result } else { crate::damage::noting(cluster, result) };
+        let advise = |error| destination::hint_at_repair(error, cluster, &request.placement.directory);
+        if let Some(report) = result.map_err(advise)? {
             return Ok(report);
         }
         tracing::info!("the plan no longer fits the archive, so the restore begins anew");

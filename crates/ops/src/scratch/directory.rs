@@ -12,6 +12,7 @@ use pgreel_base::{Result, if_there, refused};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use super::guard::Guard;
+use super::reserve::{Watch, spare_room};
 
 const PREFIX: &str = "pgreel-scratch-";
 /// Locked for as long as the directory's process lives. It names the directory of the socket.
@@ -34,15 +35,21 @@ pub(crate) struct ScratchDirectory {
     pub place: Place,
     _owner: File,
     guard: Option<Guard>,
+    watch: Option<Watch>,
 }
 
 impl ScratchDirectory {
     /// First clears from `parent` what killed processes of this user have left there.
     pub(crate) fn new(parent: &Path) -> Result<ScratchDirectory> {
-        ScratchDirectory::make(parent).map_err(|error| {
+        let mut scratch = ScratchDirectory::make(parent).map_err(|error| {
             refused!("cannot make a directory in {}: {error}", parent.display())
                 .with_hint("--scratch names another place.")
-        })
+        })?;
+        spare_room(parent)?;
+        let (root, place) = (scratch.root.clone(), scratch.place.clone());
+        // What cannot be removed now is reported when the directory is dropped.
+        scratch.watch = Some(Watch::start(parent.to_owned(), move || drop(discard_copies(&root, &place))));
+        Ok(scratch)
     }
 
     fn make(parent: &Path) -> io::Result<ScratchDirectory> {
@@ -74,6 +81,7 @@ impl ScratchDirectory {
             place: Place { copies, socket: socket.keep() },
             _owner: owner,
             guard: None,
+            watch: None,
         })
     }
 
@@ -95,12 +103,13 @@ impl ScratchDirectory {
         owner.metadata().ok().filter(|found| found.nlink() > 0)?;
         owner.read_to_end(&mut socket).ok().filter(|&length| length > 0)?;
         let place = Place { copies: root.join(COPIES), socket: OsString::from_vec(socket).into() };
-        Some(ScratchDirectory { root, place, _owner: owner, guard: None })
+        Some(ScratchDirectory { root, place, _owner: owner, guard: None, watch: None })
     }
 }
 
 impl Drop for ScratchDirectory {
     fn drop(&mut self) {
+        self.watch = None;
         let _claim = self.guard.as_ref().map(Guard::claim);
         clear(&self.root, &self.place);
     }
@@ -113,6 +122,14 @@ pub(super) fn clear(root: &Path, place: &Place) {
 }
 
 fn try_to_clear(root: &Path, place: &Place) -> io::Result<()> {
+    discard_copies(root, place)?;
+    if is_own_directory(&place.socket) {
+        fs::remove_dir_all(&place.socket)?;
+    }
+    fs::remove_dir_all(root)
+}
+
+fn discard_copies(root: &Path, place: &Place) -> io::Result<()> {
     // Threads may still be writing. With a file in the folder's place they can make nothing more, and start nothing.
     let (copies, discarded) = (&place.copies, root.join("discarded"));
     if copies.is_dir() {
@@ -121,12 +138,8 @@ fn try_to_clear(root: &Path, place: &Place) -> io::Result<()> {
         let _ = File::create(copies);
     }
     stop_servers_in(root);
-    if is_own_directory(&place.socket) {
-        fs::remove_dir_all(&place.socket)?;
-    }
     // A write that was under way can still add a file.
-    if_there(fs::remove_dir_all(&discarded).or_else(|_| fs::remove_dir_all(&discarded)))?;
-    fs::remove_dir_all(root)
+    if_there(fs::remove_dir_all(&discarded).or_else(|_| fs::remove_dir_all(&discarded))).map(drop)
 }
 
 /// Others can put anything under any name into a shared directory, but nothing that is this user's and private.

@@ -10,8 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use pgreel_base::refused;
 use pgreel_client::{ConnInfo, Connection, quote_literal};
 use pgreel_repo::{ClusterName, Repository, SystemId};
+use pgreel_store::Location;
 use serde::Serialize;
 
+use crate::datadir::resolve;
 use crate::session::{identify, setting, warn_if_inert};
 use crate::text::server_command;
 pub use register::Registration;
@@ -55,6 +57,7 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
             .with_hint("connect as a superuser.")
     );
     let identity = identify(session, request.cluster)?;
+    ensure_outside_cluster(session, repository)?;
     let (library, command) = (setting(session, "archive_library")?, setting(session, "archive_command")?);
     let module = if library.contains("pgreel") && request.module == "pgreel" {
         library.clone()
@@ -115,6 +118,23 @@ pub fn setup(repository: &Repository, server: &ConnInfo, request: &Request) -> R
     session.batch("select pg_reload_conf()")?;
     let restart_needed = changed.iter().any(|setting| matches!(setting.name, "archive_mode" | "wal_level"));
     Ok(Report { cluster, module: use_module, changed, restart_needed })
+}
+
+/// A repository there would be lost with the database, and be copied with it to every standby.
+fn ensure_outside_cluster(session: &mut Connection, repository: &Repository) -> Result<()> {
+    let Location::Directory(root) = repository.location() else { return Ok(()) };
+    // As bytes, since a path can be in any encoding.
+    let sql = "select encode(convert_to(path, 'SQL_ASCII'), 'hex') from (select current_setting('data_directory') \
+               union all select pg_tablespace_location(oid) from pg_tablespace) places (path)";
+    for place in session.query(sql, &[])?.into_iter().flatten().flatten() {
+        let place = crate::datadir::path_of(&hex::decode(place)?);
+        ensure!(
+            !place.is_absolute() || !resolve(root).starts_with(resolve(&place)),
+            refused!("the repository lies inside {}, which holds the server's data", place.display())
+                .with_hint("put it in a place that survives the loss of the database's disk.")
+        );
+    }
+    Ok(())
 }
 
 /// Whether the server can load the module.

@@ -37,7 +37,7 @@ pub fn undo(
     out: &mut dyn Write,
 ) -> Result<()> {
     let mut comparison = Comparison::begin(history, &request.changes, progress)?;
-    let (xid, names_tables) = (request.changes.xid, !request.changes.tables.is_empty());
+    let (xid, names_tables) = (request.changes.xid.xid(), !request.changes.tables.is_empty());
     let is_tolerable =
         |change: &OtherChange| names_tables && matches!(change, OtherChange::TableAltered { .. });
     if !comparison.others().iter().all(is_tolerable) {

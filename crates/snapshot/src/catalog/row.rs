@@ -183,7 +183,7 @@ impl Row {
     }
 
     /// `DROP DATABASE` begins by marking the row so, and no rollback undoes that.
-    pub(super) fn is_invalid_database(&self) -> bool {
+    pub fn is_invalid_database(&self) -> bool {
         self.part::<Database>().is_some_and(|row| row.connection_limit == -2)
     }
 }

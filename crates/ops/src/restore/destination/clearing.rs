@@ -83,8 +83,9 @@ impl Clearing {
     pub(in crate::restore) fn ensure_room<'a>(
         &self,
         files: impl Iterator<Item = (&'a Path, u64)>,
+        is_scratch: bool,
     ) -> Result<()> {
-        super::room::ensure_room(files, &self.usage)
+        super::room::ensure_room(files, &self.usage, is_scratch)
     }
 
     pub(in crate::restore) fn changes(&self) -> Vec<String> {

@@ -7,11 +7,13 @@ mod access;
 mod clearing;
 mod contents;
 mod lock;
+mod lock_file;
 mod marker;
 mod old_wal;
 mod places;
 mod provenance;
 mod room;
+mod unlogged;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -25,6 +27,7 @@ use pgreel_repo::backup::{Entry, Manifest, Node};
 
 pub(super) use access::{can_write_into, ensure_replaceable};
 pub(super) use clearing::Clearing;
+pub(super) use old_wal::hint_at_repair;
 
 use super::Job;
 use crate::datadir::{self, replace_file, resolve};
@@ -93,14 +96,16 @@ impl Destination {
         }
 
         let provenance = Provenance::of(&root);
+        lock_file::ensure_stale(&root, &provenance)?;
         let places = Places::choose(job, &root, is_occupied, &provenance, &mut locks)?;
-        let old_wal = OldWal::inspect(places.wal_folder(&root), job.plan, &job.history.inventory)?;
+        let old_wal = OldWal::inspect(places.wal_folder(&root), job.plan, job.history)?;
         if job.request.role.archive
             && !job.request.role.standby
             && !job.has_target()
             && !super::settings::is_inert(&root)?
         {
-            old_wal.ensure_no_commit_is_lost(job)?;
+            let control = old_control.as_deref().and_then(|bytes| ControlFile::parse(bytes).ok());
+            old_wal.ensure_no_commit_is_lost(job, control.as_ref())?;
         }
         let duplicates = places::duplicates(job.backup);
         Ok(Destination {
@@ -178,9 +183,10 @@ impl Destination {
         }
     }
 
-    /// What happens to links and to WAL that is there.
+    /// What happens to links, to WAL and to unlogged tables that are there.
     pub(super) fn changes(&self) -> Vec<String> {
-        self.places.changes.iter().cloned().chain(self.old_wal.changes()).collect()
+        let unlogged = unlogged::change(self.places.version_directories().chain([self.root.join("base")]));
+        self.places.changes.iter().cloned().chain(self.old_wal.changes()).chain(unlogged).collect()
     }
 
     /// Takes the places, and empties `pg_wal`.

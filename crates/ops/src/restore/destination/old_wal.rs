@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use pgreel_base::{if_there, refused};
-use pgreel_history::{Inventory, Plan, seals};
+use pgreel_base::{ErrorKind, if_there, parallel, refused};
+use pgreel_datadir::ControlFile;
+use pgreel_history::{ClusterHistory, Plan, seals};
+use pgreel_repo::Cluster;
 use pgreel_wal::typed::xact;
-use pgreel_wal::{FileName, History, Lsn, Reader, Segment, Timeline};
+use pgreel_wal::{FileName, History, Lsn, Reader, Segment, SegmentName, Timeline};
 
 use super::clearing::check_removal;
 use crate::restore::Job;
@@ -19,6 +21,7 @@ const SCRATCH: [&str; 7] =
 
 #[derive(Default)]
 pub(super) struct OldWal {
+    folder: Option<PathBuf>,
     /// Files that the archive may lack, and the names under which they are set aside.
     precious: Vec<(PathBuf, FileName)>,
     /// Those of them that the archive turned out to have after all.
@@ -32,12 +35,12 @@ pub(super) struct OldWal {
 }
 
 impl OldWal {
-    pub(super) fn inspect(folder: Option<PathBuf>, plan: &Plan, inventory: &Inventory) -> Result<OldWal> {
-        let cluster = &plan.wal.cluster;
+    pub(super) fn inspect(folder: Option<PathBuf>, plan: &Plan, history: &ClusterHistory) -> Result<OldWal> {
+        let (cluster, inventory) = (&plan.wal.cluster, &history.inventory);
         let Some(folder) = folder else { return Ok(OldWal::default()) };
         let is_marked =
             |name: &FileName, mark: &str| folder.join(format!("archive_status/{name}.{mark}")).exists();
-        let (mut files, mut doomed) = (Vec::new(), Vec::new());
+        let (mut files, mut doomed, mut doubted) = (Vec::new(), Vec::new(), Vec::new());
         for entry in if_there(fs_err::read_dir(&folder))?.into_iter().flatten() {
             let entry = entry?;
             let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
@@ -63,8 +66,17 @@ impl OldWal {
             let is_whole = |file: &FileName| !seals::lacks_databases(&history_file(&folder, file.timeline()));
             match file.filter(is_precious).filter(is_whole) {
                 Some(file) => files.push(file),
-                None => doomed.push(path),
+                None => match file.filter(|file| is_doubted(*file, &path, plan, history)).filter(is_whole) {
+                    Some(file) => doubted.push((path, file)),
+                    None => doomed.push(path),
+                },
             }
+        }
+        let prove =
+            |(path, file): &(PathBuf, FileName)| anyhow::Ok(set_aside::is_spare(cluster, path, *file));
+        let proofs = parallel::map(&doubted, cluster.repository().transfers(), prove)?;
+        for ((path, file), is_proven) in doubted.into_iter().zip(proofs) {
+            if is_proven { doomed.push(path) } else { files.push(file) }
         }
 
         files.sort();
@@ -97,11 +109,12 @@ impl OldWal {
             aside: set_aside::new_folder(&folder),
             doomed,
             spare_folders,
+            folder: Some(folder),
         })
     }
 
     /// A server that replaces the original, with all that is archived, would begin a timeline without these commits.
-    pub(super) fn ensure_no_commit_is_lost(&self, job: &Job) -> Result<()> {
+    pub(super) fn ensure_no_commit_is_lost(&self, job: &Job, control: Option<&ControlFile>) -> Result<()> {
         let (timeline, reached) = (job.plan.wal.timeline(), job.plan.survey.reached);
         // The archive may have nothing yet of the timeline that the directory is on.
         let is_newer = |on: Timeline| {
@@ -109,6 +122,20 @@ impl OldWal {
                 && job.request.goal.timeline.is_none()
                 && !job.history.inventory.abandoned.contains(&on)
         };
+        if let Some((folder, control)) = self.folder.as_ref().zip(control)
+            && let (on, lsn) = (Timeline(control.checkpoint().timeline.get()), control.checkpoint_lsn())
+            && (on == timeline || is_newer(on))
+            && let Some(lacking) = first_lacking(folder, job.plan, on, lsn)
+        {
+            bail!(
+                refused!("the directory is ahead of the archive, and this restore would lose what was committed since")
+                    .with_detail(format!("The archive ends at {reached}, and the directory's last checkpoint is at {lsn}."))
+                    .with_detail(format!("{lacking} is neither in the archive nor in pg_wal."))
+                    .with_hint(format!(
+                        "restore from the repository that the server archived to, or into another directory. To give up those commits, add --lsn {reached} --exclusive."
+                    ))
+            );
+        }
         if let Some((_, lsn)) = self.last_commit.filter(|&(on, _)| on == timeline || is_newer(on)) {
             let paths = self.precious.iter().map(|(path, _)| crate::shell_text(&path.to_string_lossy()));
             bail!(
@@ -157,6 +184,67 @@ impl OldWal {
             .chain(&self.spare)
             .chain(&self.spare_folders)
             .try_for_each(|path| super::remove(path))
+    }
+}
+
+/// Whether the archive's copy of a segment must be read back before this one goes. The restore itself reads back what it
+/// replays, but it may stop at damage in the last of those segments.
+fn is_doubted(file: FileName, path: &Path, plan: &Plan, history: &ClusterHistory) -> bool {
+    let (cluster, FileName::Segment(name)) = (&plan.wal.cluster, file) else { return false };
+    let Ok(segment) = cluster.segment(name) else { return false };
+    let first = cluster.segment_size().number_of(plan.backup.start_lsn);
+    let is_replayed = plan.wal.passes(segment) && segment.number < plan.last_segment();
+    (history.damage.contains_key(&segment) || (segment.number >= first && !is_replayed))
+        && datadir::holds_its_segment(path, name, cluster.identity())
+}
+
+/// The first file on the way from the plan's end to a position of the directory that is neither stored nor in `pg_wal`.
+fn first_lacking(folder: &Path, plan: &Plan, on: Timeline, lsn: Lsn) -> Option<FileName> {
+    let (wal, size) = (&plan.wal, plan.wal.cluster.segment_size());
+    let history = match on == wal.timeline() {
+        true => Some(wal.history.clone()),
+        false => History::parse(on, &history_file(folder, on)).ok(),
+    };
+    let Some(history) = history else { return Some(FileName::History(on)) };
+    let shared = |(timeline, span): (Timeline, std::ops::Range<Lsn>)| {
+        Some(span.end.min(wal.history.span(timeline)?.end))
+    };
+    let Some(parted) = history.spans().filter_map(shared).last() else { return Some(FileName::History(on)) };
+    let from = parted.min(plan.survey.reached);
+    let is_at_hand = |segment: &Segment| {
+        let name = segment.name(size);
+        let holds_it = |file: FileName| {
+            datadir::holds_its_segment(&folder.join(file.to_string()), name, wal.cluster.identity())
+        };
+        (wal.passes(*segment) && wal.stored.contains(&segment.number) && !wal.is_cut_short(segment.number))
+            || holds_it(FileName::Segment(name))
+            || holds_it(FileName::Partial(name))
+    };
+    let mut segments =
+        (size.number_of(from)..=size.number_of(lsn)).map(|number| history.segment(number, size));
+    segments
+        .find(|segment| from < lsn && !is_at_hand(segment))
+        .map(|segment| FileName::Segment(segment.name(size)))
+}
+
+/// If a restore fails on a segment that the old directory still has, that copy can mend the archive.
+pub(in crate::restore) fn hint_at_repair(
+    error: anyhow::Error,
+    cluster: &Cluster,
+    directory: &Path,
+) -> anyhow::Error {
+    let described = crate::describe(&error);
+    let path_of = |name: SegmentName| directory.join(format!("pg_wal/{name}"));
+    let mut named =
+        described.message().split(|c: char| !c.is_ascii_hexdigit()).filter_map(SegmentName::parse);
+    match named.find(|&name| datadir::holds_its_segment(&path_of(name), name, cluster.identity())) {
+        Some(name) if described.is_loss() || described.kind() == ErrorKind::Unreachable => {
+            let path = crate::shell_text(&path_of(name).to_string_lossy()).to_string();
+            described.with_hint(format!(
+                "pg_wal has this segment: run `pgreel wal push --repair {path}`, and restore again. --stop-at-gap recovers only up to there."
+            )).into()
+        }
+        _ => error,
     }
 }
 

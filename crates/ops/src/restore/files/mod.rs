@@ -69,7 +69,7 @@ impl<'a> Files<'a> {
         };
         let mut files: Vec<OutputFile> = entries.iter().filter_map(output).collect();
         files.sort_by_key(|file| file.name);
-        clearing.ensure_room(files.iter().map(|file| (file.path.as_path(), file.size)))?;
+        clearing.ensure_room(files.iter().map(|file| (file.path.as_path(), file.size)), job.is_scratch)?;
 
         if destination.is_occupied {
             progress.begin("comparing", backup.manifest.info.bytes);
