@@ -1,8 +1,8 @@
-//! Repositories that the first release wrote. They are never made anew: every release must read them as they are.
+//! Repositories of each format. They are never made anew: every release must read them as they are.
 //!
-//! Each holds one cluster of PostgreSQL 18 with 1 MB segments and pglz images: a full backup after the row 1 of `mark`, an
-//! incremental one after 2, a restore point and a dropped table after 3, a promotion, a synthetic backup after 4, and the
-//! row 5 in a streamed tail only.
+//! Each holds one cluster of PostgreSQL 18 with 1 MB segments: a full backup after the row 1 of `mark`, an incremental one
+//! after 2, a restore point and a dropped table after 3, a promotion, a synthetic backup after 4, and the row 5 in a
+//! streamed tail only. Format 1 has pglz images. Format 2 has lz4 images, block indexes, and a bundle that `expire` made.
 
 use std::fs;
 
@@ -12,6 +12,8 @@ use crate::support::{Repo, binary, marks};
 
 const PLAIN: &[u8] = include_bytes!("../fixtures/format-1-plain.tar");
 const ENCRYPTED: &[u8] = include_bytes!("../fixtures/format-1-encrypted.tar");
+const BUNDLED: &[u8] = include_bytes!("../fixtures/format-2-encrypted.tar");
+/// It opens both encrypted ones.
 const KEY: &[u8] = include_bytes!("../fixtures/format-1-encrypted.key");
 
 fn unpack(archive: &[u8]) -> Repo {
@@ -53,9 +55,8 @@ fn a_plain_repository_of_format_1_reads_back() {
     assert_reads_back(&unpack(PLAIN));
 }
 
-#[test]
-fn an_encrypted_repository_of_format_1_opens_with_its_key_and_its_passphrase() {
-    let mut repo = unpack(ENCRYPTED);
+fn assert_opens_and_reads_back(archive: &[u8]) {
+    let mut repo = unpack(archive);
     repo.pgreel
         .env("PGREEL_PASSPHRASE", "frozen fixture")
         .run(["key", "export", &repo.path("key")])
@@ -63,6 +64,16 @@ fn an_encrypted_repository_of_format_1_opens_with_its_key_and_its_passphrase() {
     assert_eq!(fs::read(repo.path("key")).unwrap(), KEY);
     repo.pgreel = repo.pgreel.env("PGREEL_KEY_FILE", repo.path("key"));
     assert_reads_back(&repo);
+}
+
+#[test]
+fn an_encrypted_repository_of_format_1_opens_with_its_key_and_its_passphrase() {
+    assert_opens_and_reads_back(ENCRYPTED);
+}
+
+#[test]
+fn a_repository_of_format_2_reads_back() {
+    assert_opens_and_reads_back(BUNDLED);
 }
 
 #[test]

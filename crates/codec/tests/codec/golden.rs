@@ -39,6 +39,7 @@ const FRAMES: &[Golden] = &[
     golden!("shop.pages", Pages, 106496, 0xc644_4ae4),
     golden!("crafted.pages", Pages, 81924, 0x0b97_4223),
     golden!("tiny.wal", Wal, 600, 0x9b64_b55a),
+    golden!("lz4.wal", WalLz4, 32768, 0xe1f9_5bd5),
 ];
 
 impl Golden {
