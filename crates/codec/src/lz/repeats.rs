@@ -20,7 +20,7 @@ pub(super) fn distant_share(input: &[u8]) -> f64 {
     };
     let probes = (input.len() >> 19).clamp(12, 32);
     let span = (input.len() - STEP - MATCH) / probes;
-    let (mut seen, mut indexed, mut near, mut far) = (vec![(0u32, 0u32); 1 << 13], 0, 0, 0);
+    let (mut seen, mut indexed, mut cheap, mut far) = (vec![(0u32, 0u32); 1 << 13], 0, 0, 0);
     for probe in 1..=probes {
         // Each probe looks at another part of a page.
         let start = (probe * span / PAGE_SIZE - 1) * PAGE_SIZE + probe * PAGE_SIZE / probes;
@@ -35,13 +35,13 @@ pub(super) fn distant_share(input: &[u8]) -> f64 {
             (seen[slot].1 == check && input[earlier..][..MATCH] == *here).then_some((at - earlier, here))
         };
         match (start..start + STEP).filter_map(distance_at).min_by_key(|&(distance, _)| distance) {
-            Some((distance, _)) if distance < DISTANT.start => near += 1,
-            Some((distance, bytes)) if distance < DISTANT.end && !is_column(bytes) => far += 1,
+            Some((distance, bytes)) if distance < DISTANT.start || is_column(bytes) => cheap += 1,
+            Some((distance, _)) if distance < DISTANT.end => far += 1,
             _ => {}
         }
     }
-    // What repeats nearby costs next to nothing either way.
-    f64::from(far) / (probes - near).max(1) as f64
+    // Columns, and what repeats nearby, cost next to nothing either way.
+    f64::from(far) / (probes - cheap).max(1) as f64
 }
 
 /// Line pointers are the same on page after page, and cost nothing in columns.

@@ -18,7 +18,7 @@ const MAX_SAMPLE: usize = 256;
 /// Bits per row by which lanes may fall behind before the search for more of them stops.
 const PATIENCE: f32 = 40.0;
 /// Bits per row that a lane must gain to be chosen, because the whole text has more repeats than a sample shows.
-const LANE_HANDICAP: f32 = 1.0;
+const LANE_HANDICAP: f32 = 0.5;
 const MATCH_BITS: f32 = 12.0;
 
 #[derive(Default)]
