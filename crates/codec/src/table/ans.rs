@@ -105,7 +105,7 @@ impl Histogram {
         let (size, mut owners) = (1 << log, [0; MAX_STATES]);
         let step = size / 2 + size / 8 + 3;
         for (turn, &byte) in in_order[..size].iter().enumerate() {
-            owners[(turn * step & (size - 1)) % MAX_STATES] = byte;
+            owners[((turn * step) & (size - 1)) % MAX_STATES] = byte;
         }
         owners
     }
