@@ -98,12 +98,11 @@ impl Policy {
             choice
                 .add(self.apply(&Situation { broken: BTreeSet::new(), ..situation.clone() }), Reason::Broken);
         }
-        keep_unsound_since_oldest(&mut choice, situation);
         choice.keep_ancestors(situation);
         choice
     }
 
-    /// What the rules keep of the sound backups.
+    /// What the rules keep, if only the sound backups count.
     fn apply<'a>(&self, situation: &Situation<'a>) -> Choice<'a> {
         let (all, sound) = (&situation.history.inventory.backups, situation.sound());
         let mut choice = Choice::new(situation);
@@ -125,6 +124,7 @@ impl Policy {
             keep_window(&mut choice, situation, start);
         }
         choice.keep_way_to_new_timelines(situation);
+        keep_unsound_since_oldest(&mut choice, situation);
         choice
     }
 
