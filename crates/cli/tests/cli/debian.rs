@@ -136,7 +136,7 @@ fn a_cluster_that_lost_its_host_is_back_with_its_logins_and_without_secrets() {
     let report = host.restore(&[]);
     assert_eq!(report["changes"], planned["changes"]);
     assert_eq!(report["start_command"], format!("pg_ctlcluster {} main start", host.postgres.major()));
-    assert!(report["warnings"].to_string().contains("set PGREEL_PASSPHRASE again"), "{report}");
+    assert!(report["warnings"].to_string().contains("set PGREEL_PASSPHRASE, LANGUAGE_KEY again"), "{report}");
     let names =
         "apps conf.d empty.d environment pg_hba.conf pg_ident.conf postgresql.conf root.crt start.conf";
     assert_eq!(file_names(&host.etc).join(" "), names);

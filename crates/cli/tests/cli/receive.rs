@@ -126,7 +126,8 @@ fn a_standby_is_followed_through_its_promotion() {
 fn streamed_segments_equal_those_that_the_module_archives() {
     let (repo, streamed) = (Repo::new(), Repo::new());
     // Few enough segments that the server writes into recycled ones, whose old content a switch must not let through.
-    let server = repo.archiving(&newest()).set("min_wal_size", "4MB").set("max_wal_size", "8MB").start();
+    let server = repo.archiving(&newest()).set("min_wal_size", "4MB").set("max_wal_size", "8MB");
+    let server = server.set("max_slot_wal_keep_size", "1GB").start();
     let mut beside = Receiver::attach(&repo.pgreel, &server);
     let alone = Receiver::start(&streamed.pgreel.server(&server), &["--slot", "alone"]);
     alone.wait_for_log("streaming");

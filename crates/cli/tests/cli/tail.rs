@@ -12,7 +12,7 @@ use pgreel_wal::{Lsn, Major, Segment, SegmentSize, Timeline};
 use crate::support::{Repo, files_under, flip, mark, marks, options};
 
 pub fn small_server() -> Builder {
-    Cluster::builder(&newest()).segment_size_mb(1)
+    Cluster::builder(&newest()).segment_size_mb(1).set("max_slot_wal_keep_size", "1GB")
 }
 
 pub fn name_of_current_segment(server: &Cluster) -> String {

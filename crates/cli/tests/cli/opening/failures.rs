@@ -98,7 +98,9 @@ fn an_encrypted_bucket_opens_with_keys_that_only_read_and_an_outage_is_an_error_
     assert!(!opened.log().contains("warning"), "{}", opened.log());
 
     proxy.inject(|_| Some(Fault::Status(503)));
-    opened.psql().input(TOTAL).outcome().code(3).stderr_has("Input/output error");
+    // The login itself may need a page of the catalogs that no session has read.
+    let outcome = opened.psql().input(TOTAL).outcome().stderr_has("Input/output error");
+    assert!(!outcome.status.success() && outcome.stdout.is_empty(), "{outcome}");
     assert!(opened.log().contains("503"), "{}", opened.log());
     proxy.heal();
     assert_eq!(opened.sql(TOTAL), Shop::LAST_TOTAL);

@@ -145,7 +145,7 @@ fn any_harm_to_a_bundle_is_found_and_mended() {
 fn a_lost_bundle_is_named_and_its_backups_wait_for_it_through_the_whole_window() {
     let chain = Chain::new(8);
     let (pgreel, expire) = (&chain.repo.pgreel, ["expire", "--window", "100 years"]);
-    pgreel.run(expire).success();
+    pgreel.run(["expire", "--keep", "1"]).success();
     let (bundle, aside) = (chain.objects("bundle-").remove(0), chain.repo.path("aside"));
     let name = bundle.file_name().unwrap().to_str().unwrap();
     let check = ["status", "--check", "--max-wal-age", "off", "--max-backup-age", "off"];
@@ -155,7 +155,7 @@ fn a_lost_bundle_is_named_and_its_backups_wait_for_it_through_the_whole_window()
 
     // A sound backup follows, with packs of its own.
     let miniature = Miniature::get();
-    pgreel.run(miniature.push(0..miniature.segments.len())).success();
+    pgreel.run(miniature.push(miniature.needs[0].end..miniature.segments.len())).success();
     pgreel.run(["backup", "--full", "--adopt", &miniature.base(3)]).success();
     let report = pgreel.json(expire);
     assert_eq!((&report["expired"], &report["removed_segments"]), (&json!([]), &json!(0)), "{report}");

@@ -9,6 +9,7 @@ use pgreel_testkit::{
 
 use super::Bucket;
 use crate::support::{binary, mark, marks};
+use crate::tail::small_server;
 
 const PAGE: &str = include_str!("../../../../../docs/protection.md");
 
@@ -50,7 +51,7 @@ fn quietly(pgreel: &Pgreel, args: &[&str]) {
 #[test]
 fn keys_that_cannot_delete_work_quietly_and_hold_up_no_expire() {
     let (bucket, keys) = protected();
-    let server = Cluster::builder(&newest()).segment_size_mb(1).start();
+    let server = small_server().start();
     let host = bucket.pgreel.envs(keys).server(&server);
     let mut receiver = Receiver::attach(&host, &server);
     for value in 1..=2 {
