@@ -1,7 +1,8 @@
 //! Keeping the C library's allocator to the memory that a command promises.
 
-/// glibc keeps apart what each thread has freed, in up to eight arenas a core. With the many threads that fill and empty
-/// the caches of a server on the past, that doubles their memory. Call this before any thread is started.
+/// glibc keeps apart what each thread has freed, in up to eight arenas a core. With many threads that take turns to
+/// read maps, or to fill the caches of a server on the past, that doubles the memory or worse. Call this before any thread
+/// is started.
 pub fn share_freed_memory() {
     #[cfg(target_env = "gnu")]
     glibc::mallopt(glibc::M_ARENA_MAX, 2);

@@ -3,9 +3,11 @@
 //! A frame's whole records are sorted there. Only its edges, where records reach into other frames, are left for the
 //! one thread that takes the frames in order.
 
+use pgreel_wal::layout::PageHeader;
 use pgreel_wal::typed::xlog;
 use pgreel_wal::write::Identity;
 use pgreel_wal::{Lsn, PAGE_SIZE, Problem, ReadError, Reader, Record, Rmgr, Span};
+use zerocopy::FromBytes;
 
 use crate::RedoError;
 use crate::arena::{Arena, Spare};
@@ -43,8 +45,13 @@ pub struct FrameRecords<'a> {
 }
 
 impl Sorter {
-    /// For whole pages that lie at `address`.
-    pub fn pages(&self, address: Lsn, pages: &[u8]) -> Frame {
+    /// For whole pages that lie at `address`. It takes their buffer if they hold no whole record.
+    pub fn pages(&self, address: Lsn, pages: &mut Vec<u8>) -> Frame {
+        let all_edge = |pages: &mut Vec<u8>| Frame { address, head: std::mem::take(pages), body: None };
+        // The reader would copy the middle of a huge record, for nothing.
+        if PageHeader::ref_from_prefix(pages).is_ok_and(|(it, _)| it.remaining.get() as usize > pages.len()) {
+            return all_edge(pages);
+        }
         let (mut reader, mut sorting) =
             (Reader::within(self.identity, address), self.records(address, pages.len()));
         let (mut records, mut span) = (reader.feed(pages), None::<Span>);
@@ -54,7 +61,7 @@ impl Sorter {
             span = Some(Span { prev, first, last: record.lsn(), end: record.end() });
             sorting.take(&record);
         }
-        let Some(span) = span else { return Frame { address, head: pages.to_vec(), body: None } };
+        let Some(span) = span else { return all_edge(pages) };
         let offset = |lsn: Lsn| pages.len().min((lsn.0 - address.0) as usize);
         sorting.finish(pages[..offset(span.first)].to_vec(), span, pages[offset(span.end)..].to_vec())
     }

@@ -106,8 +106,9 @@ impl Archive {
         let handover = pgreel_redo::replay(&storage, &options, |mut replay| {
             let sorter = replay.sorter(checkpoint.redo);
             let addresses = (size.start_of(size.number_of(self.label.start)).0..).step_by(CHUNK as usize);
-            let frames =
-                addresses.zip(self.chunks()).map(|(address, pages)| Ok(sorter.pages(Lsn(address), &pages?)));
+            let frames = addresses
+                .zip(self.chunks())
+                .map(|(address, pages)| Ok(sorter.pages(Lsn(address), &mut pages?)));
             replay.apply(&sorter, frames)?;
             let wanted = |record: &Record| {
                 Ok((record.lsn() == checkpoint.record).then(|| (record.end(), record.bytes().to_vec())))

@@ -179,7 +179,14 @@ impl Cli {
             pgreel_ops::past::clear_scratch_once_abandoned(directory);
             return Ok(ExitCode::SUCCESS);
         }
-        if let Command::Open(_) | Command::Extract(_) | Command::Diff(_) | Command::Undo(_) = self.command {
+        if let Command::Open(_)
+        | Command::Extract(_)
+        | Command::Diff(_)
+        | Command::Undo(_)
+        | Command::Verify(_)
+        | Command::Sync(_)
+        | Command::Expire(_) = self.command
+        {
             crate::allocator::share_freed_memory();
         }
         if let Command::Backup(_) | Command::Wal(Wal::Worker) = self.command {

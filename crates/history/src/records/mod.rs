@@ -83,7 +83,7 @@ impl TimelineWal {
             drop(records);
             let mut pages = lock(&spare).pop().unwrap_or_default();
             file.read_frame(frame, &mut pages)?;
-            let sorted = sorter.pages(address, &pages);
+            let sorted = sorter.pages(address, &mut pages);
             lock(&spare).push(pages);
             Ok(sorted)
         };

@@ -102,7 +102,10 @@ pub fn replay(storage: &impl Storage, wal: &[u8], plan: &Plan) -> Result<Handove
     pgreel_redo::replay(storage, &plan.options, |mut replay| {
         let (sorter, first) = (replay.sorter(plan.redo), control().segment_size().start_of(1));
         let frames = (first.0..).step_by(FRAME).zip(wal.chunks(FRAME));
-        replay.apply(&sorter, frames.map(|(address, pages)| Ok(sorter.pages(Lsn(address), pages))))?;
+        replay.apply(
+            &sorter,
+            frames.map(|(address, pages)| Ok(sorter.pages(Lsn(address), &mut pages.to_vec()))),
+        )?;
         let mut reader = Reader::new();
         let mut records = reader.feed(wal);
         loop {
