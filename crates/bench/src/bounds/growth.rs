@@ -3,6 +3,8 @@
 use std::fs::File;
 
 use anyhow::Result;
+use nix::fcntl::PosixFadviseAdvice::POSIX_FADV_DONTNEED;
+use nix::fcntl::posix_fadvise;
 use pgreel_bench::{Table, Target, megabytes, ratio, seconds};
 use pgreel_testkit::{Pgreel, Postgres, scratch};
 
@@ -59,9 +61,9 @@ fn at_size(
         |n| server.sql(format!("create table t{n} as select 0 n; select pg_relation_filepath('t{n}')"));
     let paths: Vec<String> = (0..gigabytes).map(create).collect();
     server.stop();
-    for path in paths {
-        File::options().write(true).open(server.data_dir().join(path))?.set_len(1 << 30)?;
-    }
+    let open = |path: &String| File::options().write(true).open(server.data_dir().join(path));
+    let tables = paths.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+    tables.iter().try_for_each(|table| table.set_len(1 << 30))?;
     server.start();
     let change = || {
         for n in 0..gigabytes {
@@ -85,6 +87,8 @@ fn at_size(
     ];
     let measure = |(name, args)| {
         change();
+        // Otherwise only the smaller database would be read from the kernel's cache.
+        tables.iter().try_for_each(|table| posix_fadvise(table, 0, 0, POSIX_FADV_DONTNEED))?;
         Ok((name, bucket.measure(&server, args)?))
     };
     commands.into_iter().filter(|(name, _)| !(no_restore && *name == "restore")).map(measure).collect()

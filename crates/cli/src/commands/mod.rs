@@ -183,6 +183,7 @@ impl Cli {
         | Command::Extract(_)
         | Command::Diff(_)
         | Command::Undo(_)
+        | Command::Merge(_)
         | Command::Verify(_)
         | Command::Sync(_)
         | Command::Expire(_) = self.command

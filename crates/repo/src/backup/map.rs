@@ -14,7 +14,7 @@ use crate::object::{Object, from_binary, to_binary};
 const MOST_INLINE: usize = 128;
 
 /// Reading the map of a file of 1 GB takes about 6 MB.
-const MOST_LARGE_MAPS: usize = 6;
+const MOST_LARGE_MAPS: usize = 3;
 
 pub type PageHash = [u8; 16];
 
