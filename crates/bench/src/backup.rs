@@ -229,8 +229,16 @@ fn measure(archiving: &Archiving, backup: &mut Command) -> Backup {
 fn restore(archiving: &Archiving) -> Duration {
     let dir = scratch();
     let data: &Path = &dir.path().join("data");
-    let theirs =
-        ["restore", "--type=immediate", "--target-action=promote", "--archive-mode=off", "--pg1-path"];
+    // pgBackRest's restore clears its spool, in which the running server's archiver is at work.
+    let spool = format!("--spool-path={}", dir.path().join("spool").display());
+    let theirs = [
+        "restore",
+        "--type=immediate",
+        "--target-action=promote",
+        "--archive-mode=off",
+        &spool,
+        "--pg1-path",
+    ];
     let mut restore = tool_command(archiving, &["restore", "--immediate"], &theirs);
     settle();
     let time = wall_time(|| restore.arg(data).succeed()).1;
