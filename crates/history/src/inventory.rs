@@ -164,14 +164,12 @@ impl Inventory {
 
     /// The backup that an unconfirmed synthetic one must be checked against: its nearest trusted ancestor.
     pub fn anchor_of<'a>(&'a self, backup: &'a BackupInfo) -> Option<&'a BackupInfo> {
-        if self.is_trusted(backup) {
-            return None;
-        }
+        // The parent of a backup that was read from a server can be on another branch, so the search ends there.
+        let unproven = self.lineage(backup).take_while(|info| !self.is_trusted(info));
         // An ancestor may have been confirmed since this backup named its anchor, and the link to it may be expired.
-        let named = self
-            .lineage(backup)
-            .flat_map(|info| [Some(info), info.anchor.as_ref().and_then(|id| self.backup(id))]);
-        named.flatten().filter(|info| self.is_trusted(info)).max_by_key(|info| info.end_lsn)
+        let named = unproven.flat_map(|info| [&info.parent, &info.anchor]).flatten();
+        let named = named.filter_map(|id| self.backup(id));
+        named.filter(|info| self.is_trusted(info)).max_by_key(|info| info.end_lsn)
     }
 
     /// Whether a backup was read from a server, or has been confirmed.

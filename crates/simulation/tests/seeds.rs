@@ -40,6 +40,12 @@ fn status_planning_expire_and_verify_agree_on_2000_histories() {
 }
 
 #[test]
+fn a_synthetic_backup_is_not_anchored_on_the_branch_that_a_recovery_left() {
+    let (steps, _) = run(551_811).unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(steps.iter().any(|step| step.starts_with("recovery in place")), "the seed tells another story");
+}
+
+#[test]
 fn a_seed_replays_alone() {
     for seed in 0..20 {
         assert_eq!(run(seed).unwrap(), run(seed).unwrap());
