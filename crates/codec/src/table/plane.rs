@@ -158,27 +158,26 @@ fn looks_random(plane: &[u8]) -> bool {
     pairs < 590
 }
 
-/// Whether a fair part of the plane repeats at lengths where a match beats coding it in `size` bytes.
+/// Whether any of a few places in the plane repeats at a length where a match beats coding it in `size` bytes.
 fn repeats_itself(plane: &[u8], size: usize) -> bool {
     const STEP: usize = 16;
     let worthwhile = (plane.len() * 6 / size).max(8);
     let probes = (plane.len() / 128).clamp(2, 16);
     let Some(span) = plane.len().checked_sub(worthwhile + STEP).map(|len| len / probes) else { return false };
     let slot = |at| (u64_at(plane, at).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize;
-    let (mut seen, mut indexed, mut hits) = ([0u16; 1024], 0, 0);
-    for start in (1..=probes).map(|probe| probe * span) {
+    let (mut seen, mut indexed) = ([0u16; 1024], 0);
+    (1..=probes).map(|probe| probe * span).any(|start| {
         // Only every `STEP`th position is indexed, so a probe tries that many in a row.
         while indexed < start {
             seen[slot(indexed)] = indexed as u16;
             indexed += STEP;
         }
-        hits += usize::from((start..start + STEP).any(|at| {
+        (start..start + STEP).any(|at| {
             let earlier = usize::from(seen[slot(at)]);
             u64_at(plane, earlier) == u64_at(plane, at)
                 && plane[earlier..][..worthwhile] == plane[at..][..worthwhile]
-        }));
-    }
-    hits * 4 > probes
+        })
+    })
 }
 
 /// Passes over the next plane if it is one byte throughout, and returns that byte.
