@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use pgreel_repo::backup::Node;
 use pgreel_testkit::process::Background;
 use pgreel_testkit::{Cluster, majors, newest, wait_until};
 
@@ -142,4 +143,37 @@ fn a_backup_that_failed_is_not_listed() {
     repo.backup(&server, &[]);
     let copy = repo.recover(&postgres, &[]);
     copy.assert_same_data(&server.digest());
+}
+
+#[test]
+fn large_files_come_back_whole_and_are_not_mixed_in_the_packs() {
+    let (repo, postgres) = (Repo::new(), newest());
+    let server = repo.archiving(&postgres).start();
+    // One ends with a piece, one with a page, and one inside a page.
+    let files = [("large1", 34 << 20), ("large2", (33 << 20) + 8192), ("large3", (33 << 20) + 5)].map(
+        |(name, len)| {
+            let mut content = vec![0; len];
+            for (number, page) in content.chunks_exact_mut(8192).enumerate() {
+                page[..12].copy_from_slice(format!("{name}{number:06}").as_bytes());
+            }
+            fs::write(server.data_dir().join(name), &content).unwrap();
+            (name, content)
+        },
+    );
+    repo.backup(&server, &["--pgdata", server.data_dir().to_str().unwrap(), "--jobs", "4"]);
+
+    let (cluster, mut places) = (repo.stored_cluster(), Vec::new());
+    for entry in cluster.manifest(&cluster.backup_ids().unwrap()[0]).unwrap().entries {
+        if let (Node::File { size, map }, true) = (&entry.node, entry.path.starts_with(b"large")) {
+            places.extend(cluster.load_map(map, *size).unwrap().iter().map(|page| (page.address, *size)));
+        }
+    }
+    places.sort();
+    for pack in places.chunk_by(|(a, _), (b, _)| a.pack == b.pack) {
+        assert!(pack.chunk_by(|(_, a), (_, b)| a == b).count() <= files.len());
+    }
+    let (copy, _) = repo.restore(&postgres, &[]);
+    for (name, content) in files {
+        assert!(fs::read(copy.data_dir().join(name)).unwrap() == content, "{name} differs");
+    }
 }

@@ -48,8 +48,11 @@ pub(super) fn backup(job: &Job, directory: &Path) -> Result<BackupInfo> {
         let take = |path: &[u8]| {
             let file = tree.open(path)?.with_context(|| format!("{} has gone", path.escape_ascii()))?;
             match &manifest {
-                Some(manifest) => manifest.check_content(path, file, |content| intake.file(path, content)),
-                None => intake.file(path, file),
+                Some(manifest) => {
+                    let _turn = intake.turn_for(&file)?;
+                    manifest.check_content(path, file, |content| intake.file(path, content))
+                }
+                None => intake.file_on_disk(path, &file),
             }
         };
         take(BackupLabel::PATH.as_bytes())?;

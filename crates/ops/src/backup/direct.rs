@@ -45,7 +45,9 @@ pub(super) fn backup(job: &Job, server: &ConnInfo, directory: &Path) -> Result<O
         intake.starts_at(start.unwrap_or_default().parse()?);
         let mut tree = Tree::scan(directory, before.layout(), &run.contents)?;
         tree.drop_unlogged();
-        tree.read_into(intake, |path| tree.open(path)?.map_or(Ok(()), |file| intake.file(path, file)))?;
+        tree.read_into(intake, |path| {
+            tree.open(path)?.map_or(Ok(()), |file| intake.file_on_disk(path, &file))
+        })?;
         let stopped = stop(run, &mut session, directory, intake)?;
         take_settings(&mut session, directory, intake)?;
         Ok(stopped)

@@ -1,14 +1,16 @@
 //! The pipeline behind every source. Readers cut files into pieces; workers hash each page, and put those that the
 //! baseline lacks into their own pack.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, Sender, bounded};
-use pgreel_base::{aligned, lock};
+use pgreel_base::{aligned, lock, parallel};
 use pgreel_datadir::{Layout, RelationPath, page};
 use pgreel_repo::backup::{BackupId, Entry, Node, PAGE_SIZE, PackWriter, Page, PageHash};
 use pgreel_wal::{Fork, Lsn};
@@ -16,9 +18,11 @@ use pgreel_wal::{Fork, Lsn};
 use super::Contents;
 use super::archiving::Watch;
 use super::baseline::{Baseline, Known};
+use super::partly_read::PartlyRead;
 use super::run::Run;
 
 const PIECE_SIZE: usize = 2 << 20;
+const LARGE_FILE: u64 = 32 << 20;
 /// Each holds the old and the new map of its file, which take up to 12 MB.
 const MOST_READERS: usize = 6;
 /// A cluster with more bad pages than this has a problem that no list would help with.
@@ -48,14 +52,14 @@ struct OpenFile {
     path: Vec<u8>,
     relation: Option<RelationPath>,
     known: Known,
-    content: Mutex<Content>,
+    content: Mutex<PartlyRead>,
 }
 
-#[derive(Default)]
-struct Content {
-    pages: Vec<Page>,
-    /// Known once the reader has come to the end.
-    size: Option<u64>,
+impl OpenFile {
+    /// The first page of each piece, until one has met the end.
+    fn pieces(&self) -> impl Iterator<Item = usize> {
+        (0..).step_by(PIECE_SIZE / PAGE_SIZE).take_while(|_| !lock(&self.content).has_ended())
+    }
 }
 
 struct Piece {
@@ -85,6 +89,7 @@ struct Shared<'a> {
 pub(super) struct Intake<'a> {
     shared: &'a Shared<'a>,
     pieces: Sender<Piece>,
+    turn: Mutex<()>,
 }
 
 pub(super) fn run<T>(
@@ -113,7 +118,7 @@ pub(super) fn run<T>(
         let work = |queued| shared.work(&queued).inspect_err(|_| shared.failed.store(true, Relaxed));
         let workers: Vec<_> =
             vec![queued; workers].into_iter().map(|queued| scope.spawn(move || work(queued))).collect();
-        let read = read(&Intake { shared: &shared, pieces });
+        let read = read(&Intake { shared: &shared, pieces, turn: Mutex::default() });
         // A worker's error comes first: it is why the reader gave up.
         workers.into_iter().try_for_each(|worker| worker.join().expect("a worker panicked")).and(read)
     });
@@ -126,7 +131,7 @@ pub(super) fn run<T>(
 }
 
 impl Intake<'_> {
-    /// How many files to read at a time.
+    /// How many files, or pieces of a large one, to read at a time.
     pub(super) fn jobs(&self) -> usize {
         self.shared.run.cluster.repository().jobs().min(MOST_READERS)
     }
@@ -157,38 +162,68 @@ impl Intake<'_> {
 
     /// Takes in a file, as long as `content` turns out to be.
     pub(super) fn file(&self, path: &[u8], mut content: impl Read) -> Result<()> {
+        let file = self.open(path)?;
+        file.pieces()
+            .try_for_each(|first_page| self.piece(&file, first_page, |_, rest| content.read(rest)))?;
+        self.shared.release(file)
+    }
+
+    /// As [`file`](Self::file), but a large one is read at several places at a time.
+    pub(super) fn file_on_disk(&self, path: &[u8], content: &File) -> Result<()> {
+        let file = self.open(path)?;
+        let turn = self.turn_for(content)?;
+        parallel::map(file.pieces(), if turn.is_some() { self.jobs() } else { 1 }, |first_page| {
+            self.piece(&file, first_page, |at, rest| {
+                content.read_at(rest, (first_page * PAGE_SIZE + at) as u64)
+            })
+        })?;
+        drop(turn);
+        self.shared.release(file)
+    }
+
+    /// Large files take turns. If they were mixed in every pack, a restore would download each pack once for each of them.
+    pub(super) fn turn_for(&self, file: &File) -> Result<Option<MutexGuard<'_, ()>>> {
+        Ok((file.metadata()?.len() >= LARGE_FILE).then(|| lock(&self.turn)))
+    }
+
+    fn open(&self, path: &[u8]) -> Result<Arc<OpenFile>> {
         let shared = self.shared;
         if matches!(path, b"postgresql.conf" | b"pg_hba.conf") {
             shared.settings_seen.fetch_add(1, Relaxed);
         }
         let (relation, known) = (shared.relation(path), shared.baseline.known(path)?);
-        let file = Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() });
-        for first_page in (0..).step_by(PIECE_SIZE / PAGE_SIZE) {
-            let mut bytes = lock(&shared.spare).pop().unwrap_or_default();
-            let len = fill(&mut content, aligned(&mut bytes, PIECE_SIZE))
-                .with_context(|| format!("cannot read {}", String::from_utf8_lossy(path)))?;
-            shared.pace(len as u64)?;
-            let piece = Piece { file: file.clone(), first_page, bytes, len };
-            if shared.failed.load(Relaxed) || self.pieces.send(piece).is_err() {
-                bail!("storing the backup failed");
-            }
-            if len < PIECE_SIZE {
-                lock(&file.content).size = Some((first_page * PAGE_SIZE + len) as u64);
-                break;
-            }
+        Ok(Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() }))
+    }
+
+    fn piece(
+        &self,
+        file: &Arc<OpenFile>,
+        first_page: usize,
+        read: impl FnMut(usize, &mut [u8]) -> io::Result<usize>,
+    ) -> Result<()> {
+        let mut bytes = lock(&self.shared.spare).pop().unwrap_or_default();
+        let len = fill(aligned(&mut bytes, PIECE_SIZE), read)
+            .with_context(|| format!("cannot read {}", String::from_utf8_lossy(&file.path)))?;
+        if len < PIECE_SIZE {
+            lock(&file.content).ends_at((first_page * PAGE_SIZE + len) as u64);
         }
-        shared.release(file)
+        self.shared.pace(len as u64)?;
+        let piece = Piece { file: file.clone(), first_page, bytes, len };
+        if self.shared.failed.load(Relaxed) || self.pieces.send(piece).is_err() {
+            bail!("storing the backup failed");
+        }
+        Ok(())
     }
 }
 
-/// Reads until `buffer` is full or the input ends.
-fn fill(input: &mut impl Read, buffer: &mut [u8]) -> std::io::Result<usize> {
+/// Reads until `buffer` is full or the input ends. `read` gets how much has been read, and the rest of the buffer.
+fn fill(buffer: &mut [u8], mut read: impl FnMut(usize, &mut [u8]) -> io::Result<usize>) -> io::Result<usize> {
     let mut len = 0;
     while len < buffer.len() {
-        match input.read(&mut buffer[len..]) {
+        match read(len, &mut buffer[len..]) {
             Ok(0) => break,
             Ok(more) => len += more,
-            Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
     }
@@ -229,11 +264,7 @@ impl Shared<'_> {
                 .collect::<Result<_>>()?;
             lock(&self.spare).push(bytes);
             self.run.progress.advance(len as u64);
-            {
-                let (all, end) = (&mut lock(&file.content).pages, first_page + pages.len());
-                all.resize(end.max(all.len()), Page::default());
-                all[first_page..end].copy_from_slice(&pages);
-            }
+            lock(&file.content).put(first_page, &pages);
             self.release(file)?;
         }
         let stored_bytes = packs.finish()?;
@@ -278,9 +309,9 @@ impl Shared<'_> {
     /// Whoever lets go of a file last enters it in the list.
     fn release(&self, file: Arc<OpenFile>) -> Result<()> {
         let Some(file) = Arc::into_inner(file) else { return Ok(()) };
-        let Content { pages, size } = std::mem::take(&mut *lock(&file.content));
+        let content = std::mem::take(&mut *lock(&file.content)).finish();
         // After a failure, a piece may have been dropped instead of stored.
-        let Some(size) = size.filter(|_| !self.failed.load(Relaxed)) else { return Ok(()) };
+        let Some((size, pages)) = content.filter(|_| !self.failed.load(Relaxed)) else { return Ok(()) };
         let (map, stored_bytes) = self.run.cluster.store_map(&pages, file.known.map.as_ref())?;
         {
             let mut taken = lock(&self.taken);

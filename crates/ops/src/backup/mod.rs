@@ -11,6 +11,7 @@ mod idle_primary;
 mod intake;
 mod links;
 mod own_repository;
+mod partly_read;
 mod run;
 mod server_manifest;
 mod settings;

@@ -21,7 +21,7 @@ pub(super) struct Tree {
     root: PathBuf,
     layout: Layout,
     folders: Vec<(Vec<u8>, Node)>,
-    /// With their sizes. Largest first, so that no reader is left with a long one at the end.
+    /// With their sizes. In the order of their names, as a restore fills them.
     pub files: Vec<(Vec<u8>, u64)>,
     /// Those that do not lead to the cluster's data.
     links: Vec<Vec<u8>>,
@@ -53,7 +53,7 @@ impl Tree {
                 }
             }
         }
-        tree.files.sort_by_key(|&(_, size)| std::cmp::Reverse(size));
+        tree.files.sort_unstable();
         Ok(tree)
     }
 

@@ -54,6 +54,14 @@ pub enum FileMap {
     Shared(MapId),
 }
 
+impl FileMap {
+    /// The pack of a small file's first page. For a larger file, that takes a request.
+    pub fn first_pack(&self) -> Option<PackId> {
+        let FileMap::Inline(map) = self else { return None };
+        map.runs.first().map(|(address, _)| address.pack)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EncodedMap {
     /// A first address, and how many pages lie in consecutive slots from there.

@@ -153,7 +153,12 @@ impl<'a> Files<'a> {
         files: impl Iterator<Item = &'f OutputFile<'f>>,
         take: impl Fn(&OutputFile<'f>, &[fetch::Run]) -> Result<()> + Sync,
     ) -> Result<()> {
-        let (files, mut bytes): (Vec<_>, _) = (files.filter(|file| file.lacking_bytes() > 0).collect(), 0);
+        let (mut files, mut bytes): (Vec<_>, _) =
+            (files.filter(|file| file.lacking_bytes() > 0).collect(), 0);
+        // A server sends its files in no order. The small ones that share a pack belong in one group.
+        files.sort_by_cached_key(|file| {
+            file.map.first_pack().map(|pack| self.backup.pages.packs.stored_in(pack))
+        });
         let mut groups = files.split_inclusive(|file| {
             bytes += file.size;
             let is_full = bytes >= GROUP_BYTES;
