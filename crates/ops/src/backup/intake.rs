@@ -22,6 +22,7 @@ use super::partly_read::PartlyRead;
 use super::run::Run;
 
 const PIECE_SIZE: usize = 2 << 20;
+const MOST_QUEUED: usize = 4;
 const LARGE_FILE: u64 = 32 << 20;
 /// Each holds the old and the new map of its file, which take up to 12 MB.
 const MOST_READERS: usize = 6;
@@ -114,7 +115,7 @@ pub(super) fn run<T>(
     };
     let workers = run.cluster.repository().transfers();
     let result = std::thread::scope(|scope| {
-        let (pieces, queued) = bounded(workers);
+        let (pieces, queued) = bounded(workers.min(MOST_QUEUED));
         let work = |queued| shared.work(&queued).inspect_err(|_| shared.failed.store(true, Relaxed));
         let workers: Vec<_> =
             vec![queued; workers].into_iter().map(|queued| scope.spawn(move || work(queued))).collect();

@@ -55,7 +55,7 @@ pub struct Options {
 }
 
 /// Each holds a pack and a codec's buffers. So many keep a backup under 512 MB, on what is often the database's host.
-const MOST_THREADS: usize = 12;
+const MOST_THREADS: usize = 10;
 
 /// Returns `None` if [`Options::if_primary`] passed over a standby.
 pub fn backup(
