@@ -106,9 +106,9 @@ fn a_pack_that_the_copy_cut_down_regains_the_pages_that_a_new_backup_needs() {
     let copy = Repository::open(&options(two.place.as_ref())).unwrap().clusters().unwrap().remove(0);
     assert!(copy.list_packs().unwrap().iter().any(|pack| pack.generation == 2));
     late.iter().for_each(|id| _ = two.copy.run(["pin", id.as_str()]).success());
-    let packs = objects(&two.place, "packs").len();
+    let packs = copy.list_packs().unwrap().len();
     two.copy.run(["expire", "--keep", "1"]).success();
-    assert!(objects(&two.place, "packs").len() < packs);
+    assert!(copy.list_packs().unwrap().len() < packs);
     (0..3).for_each(|base| two.miniature.assert_restores(&two.copy, late[base].as_str(), base));
     two.miniature.assert_restores(&two.copy, &ids[3], 3);
     two.copy.run(["verify"]).success();
