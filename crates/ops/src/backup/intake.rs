@@ -166,7 +166,7 @@ impl Intake<'_> {
         let file = self.open(path)?;
         file.pieces()
             .try_for_each(|first_page| self.piece(&file, first_page, |_, rest| content.read(rest)))?;
-        self.shared.release(file)
+        self.close(file)
     }
 
     /// As [`file`](Self::file), but a large one is read at several places at a time.
@@ -179,7 +179,7 @@ impl Intake<'_> {
             })
         })?;
         drop(turn);
-        self.shared.release(file)
+        self.close(file)
     }
 
     /// Large files take turns. If they were mixed in every pack, a restore would download each pack once for each of them.
@@ -194,6 +194,11 @@ impl Intake<'_> {
         }
         let (relation, known) = (shared.relation(path), shared.baseline.known(path)?);
         Ok(Arc::new(OpenFile { path: path.to_vec(), relation, known, content: Mutex::default() }))
+    }
+
+    fn close(&self, file: Arc<OpenFile>) -> Result<()> {
+        lock(&file.content).close();
+        self.shared.release(file)
     }
 
     fn piece(

@@ -7,6 +7,8 @@ pub(super) struct PartlyRead {
     pages: Vec<Page>,
     /// Known once a reader has come to the end.
     size: Option<u64>,
+    /// Stays false if a reader fails. Another may have met the end by then.
+    is_closed: bool,
 }
 
 impl PartlyRead {
@@ -25,9 +27,14 @@ impl PartlyRead {
         self.size.is_some()
     }
 
-    /// The size and the pages, if the end was met.
+    /// Every piece up to the end has been read.
+    pub(super) fn close(&mut self) {
+        self.is_closed = true;
+    }
+
+    /// The size and the pages, if it was closed.
     pub(super) fn finish(mut self) -> Option<(u64, Vec<Page>)> {
-        let size = self.size?;
+        let size = self.size.filter(|_| self.is_closed)?;
         self.pages.truncate(size.div_ceil(PAGE_SIZE as u64) as usize);
         Some((size, self.pages))
     }
@@ -50,7 +57,16 @@ mod tests {
                     file.ends_at(((first + piece.len()) * PAGE_SIZE) as u64);
                 }
             }
+            file.close();
             assert_eq!(file.finish(), Some((3 * PAGE_SIZE as u64, pages[..3].to_vec())));
         }
+    }
+
+    #[test]
+    fn meeting_the_end_does_not_make_a_file_whole() {
+        let mut file = PartlyRead::default();
+        file.put(2, &[Page::default()]);
+        file.ends_at(3 * PAGE_SIZE as u64);
+        assert_eq!(file.finish(), None);
     }
 }
