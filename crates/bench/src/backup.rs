@@ -134,7 +134,7 @@ fn local(corpus: &Corpus, pgreel: &Pgreel, peer: Archiver, jobs: usize) -> Resul
         let merge = round.merge.iter().flat_map(|merge| {
             [
                 seconds(merge.time),
-                ratio(merge.time.div_duration_f64(round.full.time), Target::None),
+                ratio(merge.time.div_duration_f64(round.full.time), merge_goal),
                 ratio(merge.stored as f64 / round.full.stored as f64, merge_goal),
             ]
         });
