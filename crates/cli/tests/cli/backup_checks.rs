@@ -9,7 +9,7 @@ use pgreel_testkit::process::Background;
 use pgreel_testkit::{Cluster, Miniature, Run, command, majors, newest, newest_with, tools};
 use serde_json::{Value, json};
 
-use crate::support::{Repo, files_under, flip, mark, marks};
+use crate::support::{Repo, files_under, flip, flip_a_page, mark, marks};
 
 fn objects(repo: &Repo, folder: &str) -> Vec<PathBuf> {
     let mut found = files_under(&repo.root());
@@ -33,7 +33,7 @@ fn a_backup_stores_anew_what_was_harmed_and_marks_the_backups_that_needed_it() {
     let postgres = newest();
     type Harm = fn(&Repo);
     let harms: [Harm; 4] = [
-        |repo| flip(&objects(repo, "packs")[0], -100),
+        |repo| flip_a_page(&objects(repo, "packs")[0]),
         |repo| flip(&objects(repo, "packs")[0], 40),
         |repo| fs::remove_file(&objects(repo, "packs")[0]).unwrap(),
         |repo| objects(repo, "packs").iter().for_each(|pack| fs::write(pack, "").unwrap()),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use pgreel_testkit::{Cluster, Run, command, newest};
 
-use crate::support::{Repo, files_under, flip, mark, marks};
+use crate::support::{Repo, files_under, flip, flip_a_page, mark, marks};
 
 /// With what links lead to.
 fn contents(directory: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -157,7 +157,7 @@ fn delta_checks_everything_before_it_changes_anything() {
     let mut packs = files_under(&repo.root());
     packs.retain(|path| path.to_str().unwrap().contains("/packs/") && !older.contains(path));
     let largest = packs.iter().max_by_key(|path| fs::metadata(path).unwrap().len()).unwrap();
-    flip(largest, fs::metadata(largest).unwrap().len() as isize / 2);
+    flip_a_page(largest);
     assert_refused("was changed");
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use pgreel_testkit::{Cluster, Postgres, Run, Shutdown, newest, newest_with, test_each_major};
 
-use crate::support::{Repo, binary, files_under, flip, mark, marks};
+use crate::support::{Repo, binary, files_under, flip_a_page, mark, marks};
 
 test_each_major!(a_seal_equals_a_promotion_by_postgres);
 
@@ -236,7 +236,7 @@ fn pages_that_the_wal_drops_or_replaces_are_not_fetched() {
     let packs =
         files_under(&repo.root()).into_iter().filter(|path| path.parent().unwrap().ends_with("packs"));
     let largest = packs.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
-    flip(&largest, (largest.metadata().unwrap().len() / 2) as isize);
+    flip_a_page(largest);
     repo.recover(&postgres, &["--xid", &replaced]).assert_digest(&digest);
     let directory = repo.fresh_directory();
     repo.pgreel.run(["restore", &directory, "--xid", &untouched]).code(1).stderr_has("altered");

@@ -110,3 +110,9 @@ pub fn flip(path: impl AsRef<Path>, offset: isize) {
     bytes[index] ^= 0x10;
     fs::write(path, bytes).unwrap();
 }
+
+/// Flips a bit among the pages of a large pack. Its end holds whichever other files its writer happened to get, and
+/// those may be of one backup only.
+pub fn flip_a_page(pack: impl AsRef<Path>) {
+    flip(&pack, fs::metadata(&pack).unwrap().len() as isize / 2);
+}

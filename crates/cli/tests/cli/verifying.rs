@@ -9,7 +9,7 @@ use pgreel_testkit::{Cluster, Receiver, copy_tree, file_names, newest, scratch};
 use serde_json::json;
 
 use crate::crafted::Crafted;
-use crate::support::{Repo, files_under, flip, mark, marks};
+use crate::support::{Repo, files_under, flip, flip_a_page, mark, marks};
 
 /// A server's archive over two timelines, and a base backup cut down to what `restore` itself looks at.
 fn small_source(base: &Path) -> Cluster {
@@ -159,7 +159,7 @@ fn a_damaged_pack_costs_its_backups_and_is_not_shared_again() {
     let first = repo.backup(&server, &[]);
     let packs = files_under(&repo.object("cluster").with_file_name("packs"));
     let second = repo.backup(&server, &[]);
-    flip(packs.iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap(), -100);
+    flip_a_page(packs.iter().max_by_key(|path| path.metadata().unwrap().len()).unwrap());
 
     let report = repo.pgreel.run(["verify", "--json"]).code(1).json();
     let broken = &report["clusters"][0]["broken_backups"];
