@@ -307,7 +307,8 @@ pub struct Records<'a> {
 
 impl<'a> Records<'a> {
     /// The next record, or nothing once these pages are used up. After an error, every call repeats it.
-    #[inline]
+    // Inlined in a test build, the whole parser would be compiled as part of callers that are not optimised.
+    #[cfg_attr(not(debug_assertions), inline)]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, ReadError> {
         let (lsn, bytes, left_out) = match self.within_page() {
             Some((lsn, bytes)) => (lsn, bytes, 0),

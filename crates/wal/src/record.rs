@@ -41,7 +41,7 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// Takes apart the bytes of a record that spans `lsn..end`. The CRC is not looked at.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn parse(lsn: Lsn, end: Lsn, bytes: &'a [u8]) -> Result<Record<'a>, Malformed> {
         let mut rest = bytes;
         let header: &RecordHeader = take(&mut rest)?;
@@ -247,7 +247,7 @@ pub struct Blocks<'a> {
 impl<'a> Iterator for Blocks<'a> {
     type Item = Block<'a>;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn next(&mut self) -> Option<Block<'a>> {
         let parts = BlockParts::take(&mut self.headers).ok()?;
         if let Some(&locator) = parts.locator {

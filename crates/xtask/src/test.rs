@@ -63,9 +63,14 @@ pub fn run(args: &[&str]) -> Result<()> {
     let coverage = set_up()?;
     let majors = join(coverage.present.iter().map(Postgres::major), ",");
     let names_packages = args.iter().any(|arg| arg.starts_with("-p") || arg.starts_with("--package"));
+    // Tests spend much of their time waiting for servers, so one for each core would leave the cores idle.
+    let tests_at_once = std::thread::available_parallelism()?.get() + 2;
     let passes = |runner: &[&str]| -> Result<bool> {
         let mut cargo = cargo::command();
         cargo.args(runner).arg("--no-fail-fast").args((!names_packages).then_some("--workspace")).args(args);
+        if std::env::var_os("NEXTEST_TEST_THREADS").is_none() {
+            cargo.env("NEXTEST_TEST_THREADS", tests_at_once.to_string());
+        }
         Ok(cargo.env("PGREEL_TEST_MAJORS", &majors).status()?.success())
     };
 

@@ -63,7 +63,7 @@ impl<'a> Outcome<'a> {
     }
 }
 
-#[inline]
+#[cfg_attr(not(debug_assertions), inline)]
 pub fn parse<'a>(record: &Record<'a>, major: Major) -> Result<Option<Outcome<'a>>, Malformed> {
     let kind = record.kind() & KIND_MASK;
     if record.rmgr() != Rmgr::TRANSACTION
