@@ -2,7 +2,8 @@ use anyhow::Result;
 use pgreel_history::ClusterHistory;
 use pgreel_ops::extract::{Form, Request, extract};
 
-use super::past_flags::{HostFlags, TargetFlags};
+use super::host_flags::HostFlags;
+use super::target_flags::TargetFlags;
 use crate::output::{self, Progress};
 use crate::settings::Settings;
 

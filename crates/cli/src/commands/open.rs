@@ -14,7 +14,8 @@ use pgreel_repo::backup::BackupId;
 use pgreel_wal::{Lsn, Timeline};
 use serde::Serialize;
 
-use super::past_flags::{HostFlags, TargetFlags};
+use super::host_flags::HostFlags;
+use super::target_flags::TargetFlags;
 use crate::output::{self, Progress};
 use crate::settings::Settings;
 use crate::{input, signals};

@@ -1,46 +1,26 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::{ArgGroup, ValueEnum};
+use clap::ValueEnum;
 use pgreel_base::refused;
-use pgreel_history::{AtGap, FullXid, Goal, Target};
+use pgreel_history::{AtGap, Goal, Target};
 use pgreel_ops::restore::{self, Report, Request, ServerState};
-use pgreel_wal::{Lsn, Timeline};
 
+use super::target_flags::TargetFlags;
 use crate::input;
 use crate::output::{self, Progress, bytes};
 use crate::settings::{Replay, Settings};
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("target")))]
 pub struct Args {
     /// The data directory to make
     #[arg(value_name = "DIR")]
     directory: PathBuf,
-    /// Recover to this time, as in "2026-03-14 09:30+01" or "10 minutes ago" [default target: all that is archived]
-    #[arg(long, group = "target", value_parser = input::time)]
-    time: Option<jiff::Timestamp>,
-    /// Recover to the first record at or after this position
-    #[arg(long, group = "target")]
-    lsn: Option<Lsn>,
-    /// Recover to the end of this transaction
-    #[arg(long, group = "target")]
-    xid: Option<FullXid>,
-    /// Recover to this restore point
-    #[arg(long, group = "target")]
-    name: Option<String>,
-    /// Recover only until the backup is consistent
+    #[command(flatten)]
+    point: TargetFlags,
+    /// Stop as soon as the backup is consistent
     #[arg(long, group = "target")]
     immediate: bool,
-    /// Stop just before the target instead of just after it
-    #[arg(long, requires = "target")]
-    exclusive: bool,
-    /// Follow this timeline [default: the latest]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    timeline: Option<u32>,
-    /// Start from this backup, or from the `latest` [default: the newest before the target]
-    #[arg(long, value_name = "ID")]
-    backup: Option<input::BackupName>,
     /// Make a standby. It streams from the server that -d or PGHOST names
     #[arg(long)]
     standby: bool,
@@ -111,15 +91,12 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     }
     crate::signals::exit_on_signal()?;
     let cluster = settings.cluster_in(&args.directory)?;
-    let targets = [
-        args.time.map(Target::Time),
-        args.lsn.map(Target::Lsn),
-        args.xid.map(|xid| Target::Xid(xid.xid())),
-        args.name.map(Target::Name),
-        args.immediate.then_some(Target::Immediate),
-    ];
+    let mut goal = args.point.goal(&cluster)?;
+    if args.immediate {
+        goal.target = Target::Immediate;
+    }
     let replay = args.replay.or(settings.defaults().replay).unwrap_or(Replay::Native);
-    let has_target = targets.iter().any(Option::is_some);
+    let has_target = goal.target != Target::Latest;
     let primary = (args.standby && settings.names_a_server()).then(|| settings.server()).transpose()?;
     primary.iter().try_for_each(|server| pgreel_ops::clusters::ensure_serves(server, &cluster))?;
     if let Some(server) = primary.as_ref().filter(|server| server.standby_lacks_password())
@@ -131,11 +108,6 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
     }
     let request = Request {
         goal: Goal {
-            target: targets.into_iter().flatten().next().unwrap_or(Target::Latest),
-            epoch: args.xid.and_then(FullXid::epoch),
-            exclusive: args.exclusive,
-            timeline: args.timeline.map(Timeline),
-            backup: args.backup.map(|name| name.id_in(&cluster, args.timeline)).transpose()?,
             at_gap: match (args.stop_at_gap, args.standby) {
                 (_, true) if !has_target => AtGap::Follow,
                 (true, _) => AtGap::Stop,
@@ -143,6 +115,7 @@ pub fn run(settings: &Settings, args: Args) -> Result<()> {
             },
             // Whoever turns native replay off does not want to start from its work either.
             trusted_only: matches!(replay, Replay::Postgres),
+            ..goal
         },
         placement: restore::Placement {
             directory: args.directory,

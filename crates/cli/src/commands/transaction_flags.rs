@@ -5,7 +5,7 @@ use pgreel_history::{ClusterHistory, FullXid};
 use pgreel_ops::changes::Request;
 use pgreel_wal::Timeline;
 
-use super::past_flags::HostFlags;
+use super::host_flags::HostFlags;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
