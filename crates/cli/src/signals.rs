@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::process::{Child, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -35,12 +35,25 @@ pub fn cancel_on_signal() -> Result<Arc<AtomicBool>> {
     watch(cancelled.clone()).map(|()| cancelled)
 }
 
-/// Waits for a command that has the terminal. Ctrl-C is its own affair, and a signal that ends this process ends it too.
-pub fn wait_in_foreground(mut child: Child) -> Result<ExitStatus> {
-    *lock(&FOREGROUND) = Some(Pid::from_child(&child));
+/// Runs a command that has the terminal. Ctrl-C is its own affair, and a signal that ends this process ends it too.
+pub fn run_in_foreground(start: impl FnOnce() -> Result<Child>) -> Result<ExitStatus> {
+    // The command can be at work before its id is known here. A signal must wait for that.
+    let mut foreground = lock(&FOREGROUND);
+    let mut child = start()?;
+    *foreground = Some(Pid::from_child(&child));
+    drop(foreground);
     let status = child.wait().context("cannot wait for the command");
     *lock(&FOREGROUND) = None;
     status
+}
+
+/// Until the result is dropped, no command starts, and the end of this one is not taken for this process's result.
+fn end_foreground() -> MutexGuard<'static, Option<Pid>> {
+    let foreground = lock(&FOREGROUND);
+    if let Some(command) = *foreground {
+        let _ = kill_process(command, Signal::TERM);
+    }
+    foreground
 }
 
 fn watch(cancelled: Arc<AtomicBool>) -> Result<()> {
@@ -55,11 +68,7 @@ fn watch(cancelled: Arc<AtomicBool>) -> Result<()> {
             thread::sleep(PATIENCE);
             end_by(signal);
         });
-        // It stays locked, so that the command's end is not taken for this process's result.
-        let foreground = lock(&FOREGROUND);
-        if let Some(command) = *foreground {
-            let _ = kill_process(command, Signal::TERM);
-        }
+        let _foreground = end_foreground();
         pgreel_ops::past::clear_scratch_for_exit();
         pgreel_repo::release_leases_for_exit();
         end_by(signal);
@@ -81,4 +90,24 @@ fn end_by(signal: c_int) -> ! {
         let _ = low_level::emulate_default_handler(signal);
     }
     low_level::exit(128 + signal)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_signal_ends_a_command_that_is_just_being_started() {
+        let status = run_in_foreground(|| {
+            let child = Command::new("sleep").arg("30").spawn()?;
+            thread::spawn(|| drop(end_foreground()));
+            // A busy host may hold this thread up here.
+            thread::sleep(Duration::from_millis(200));
+            Ok(child)
+        });
+        assert_eq!(status.unwrap().signal(), Some(SIGTERM));
+    }
 }

@@ -89,15 +89,17 @@ pub fn run(settings: &Settings, args: Args) -> Result<ExitCode> {
 fn run_command(past: &Past, words: &[OsString], database: &str) -> Result<ExitCode> {
     let (program, arguments) =
         words.split_first().map_or(("psql".as_ref(), words), |(first, rest)| (first.as_os_str(), rest));
-    let child = match past.command(program, database)?.args(arguments).spawn() {
+    let mut command = past.command(program, database)?;
+    let status = signals::run_in_foreground(|| {
+        match command.args(arguments).spawn() {
         // After `sudo`, a folder on the path that cannot be searched turns the first into the second.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
-            return Err(refused!("there is no program {program:?} that this user can run")
+            Err(refused!("there is no program {program:?} that this user can run")
                 .with_hint("each word of a command is an argument of its own, as in `pgreel open -- psql -c 'table t'`.")
-                .into());
+                .into())
         }
-        child => child.with_context(|| format!("cannot run {program:?}"))?,
-    };
-    let status = signals::wait_in_foreground(child)?;
+        child => child.with_context(|| format!("cannot run {program:?}")),
+    }
+    })?;
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }

@@ -79,7 +79,7 @@ impl Past {
     ) -> Result<Past> {
         let cluster = &history.cluster;
         let programs = Programs::find(cluster.identity().major, request.bindir.as_deref())?;
-        let scratch = ScratchDirectory::new(&request.scratch)?.guarded_by(&request.executable)?;
+        let scratch = ScratchDirectory::guarded(&request.scratch, &request.executable)?;
         let place = &scratch.place;
         // A repository that can only be read can still be opened.
         let lease =

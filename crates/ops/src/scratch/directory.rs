@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use pgreel_base::{Result, if_there, refused};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
-use super::guard::Guard;
+use super::guard::{Guard, PendingGuard};
 use super::reserve::{Watch, spare_room};
 
 const PREFIX: &str = "pgreel-scratch-";
@@ -52,6 +52,16 @@ impl ScratchDirectory {
         Ok(scratch)
     }
 
+    /// Likewise, but it goes away also when a signal ends this process. `executable` is pgreel.
+    pub(crate) fn guarded(parent: &Path, executable: &Path) -> Result<ScratchDirectory> {
+        let pending = PendingGuard::new();
+        let mut scratch = ScratchDirectory::new(parent)?;
+        let guard = pending.start(executable, &scratch.root, &scratch.place);
+        scratch.guard =
+            Some(guard.map_err(|error| refused!("cannot run {}: {error}", executable.display()))?);
+        Ok(scratch)
+    }
+
     fn make(parent: &Path) -> io::Result<ScratchDirectory> {
         let parent = fs::canonicalize(parent)?;
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -83,13 +93,6 @@ impl ScratchDirectory {
             guard: None,
             watch: None,
         })
-    }
-
-    /// Makes it go away also when a signal ends this process. `executable` is pgreel.
-    pub(crate) fn guarded_by(mut self, executable: &Path) -> Result<ScratchDirectory> {
-        let guard = Guard::start(executable, &self.root, &self.place);
-        self.guard = Some(guard.map_err(|error| refused!("cannot run {}: {error}", executable.display()))?);
-        Ok(self)
     }
 
     /// `root`, if it is a scratch directory of this user, and `lock` shows that its process has ended.

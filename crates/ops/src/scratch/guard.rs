@@ -7,14 +7,32 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use pgreel_base::lock;
 
 use super::directory::{Place, ScratchDirectory, clear};
 
-/// The guarded directories of this process. It is locked while one is cleared.
+/// The guarded directories of this process. It is locked while one is made or cleared.
 static GUARDED: Mutex<Vec<(PathBuf, Place)>> = Mutex::new(Vec::new());
+
+/// Taken before a directory is made, so that a signal waits until it can clear that one too.
+pub(super) struct PendingGuard(MutexGuard<'static, Vec<(PathBuf, Place)>>);
+
+impl PendingGuard {
+    pub fn new() -> PendingGuard {
+        PendingGuard(lock(&GUARDED))
+    }
+
+    pub fn start(mut self, executable: &Path, root: &Path, place: &Place) -> io::Result<Guard> {
+        let mut waiter = Command::new(executable);
+        // A signal to the whole job must not reach it, and it must not hold the job's pipes open.
+        waiter.arg("clear-scratch").arg(root).process_group(0);
+        let waiter = waiter.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        self.0.push((root.to_owned(), place.clone()));
+        Ok(Guard { root: root.to_owned(), waiter })
+    }
+}
 
 pub(super) struct Guard {
     root: PathBuf,
@@ -22,15 +40,6 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub fn start(executable: &Path, root: &Path, place: &Place) -> io::Result<Guard> {
-        let (mut guarded, mut waiter) = (lock(&GUARDED), Command::new(executable));
-        // A signal to the whole job must not reach it, and it must not hold the job's pipes open.
-        waiter.arg("clear-scratch").arg(root).process_group(0);
-        let waiter = waiter.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        guarded.push((root.to_owned(), place.clone()));
-        Ok(Guard { root: root.to_owned(), waiter })
-    }
-
     /// Leaves the clearing to the caller. A signal does not end the process until the result is dropped.
     pub fn claim(&self) -> impl Sized + use<> {
         let mut guarded = lock(&GUARDED);
