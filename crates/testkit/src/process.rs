@@ -6,9 +6,19 @@ use std::process::Child;
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
-/// Sends a signal to one process. It is no error if the process has ended.
+/// Sends a signal to one process. It is no error if the process has ended. SIGSTOP has taken effect on return.
 pub fn signal(pid: u32, signal: Signal) {
-    let _ = nix::sys::signal::kill(Pid::from_raw(pid.cast_signed()), signal);
+    let sent = nix::sys::signal::kill(Pid::from_raw(pid.cast_signed()), signal);
+    if sent.is_ok() && signal == Signal::SIGSTOP {
+        crate::wait_until("every thread has stopped", || !has_active_thread(pid));
+    }
+}
+
+fn has_active_thread(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
+        .any(|stat| stat.rsplit_once(") ").is_some_and(|(_, state)| state.starts_with(['R', 'S', 'D'])))
 }
 
 /// The parent of a process that is still running.

@@ -55,8 +55,10 @@ fn a_query_can_be_cancelled_while_it_waits_for_a_page_and_fails_when_the_provide
     let guard =
         process::descendants(pid).into_iter().find(|&pid| process::name(pid).unwrap() != "postgres").unwrap();
     process::signal(guard, Signal::SIGKILL);
+    // Its other threads go on until one has taken the signal.
+    let stop = format!("kill -STOP {pid}; until grep -q '^State:.T' /proc/{pid}/status; do :; done");
     let script = format!(
-        "{warm};\n\\! kill -STOP {pid}\nset statement_timeout = 100; {TOTAL}; reset statement_timeout;\n\
+        "{warm};\n\\! {stop}\nset statement_timeout = 100; {TOTAL}; reset statement_timeout;\n\
          \\! kill -KILL {pid}\n{TOTAL};\n"
     );
     let mut psql = opened.command("psql");
