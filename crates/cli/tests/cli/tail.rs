@@ -206,7 +206,8 @@ fn a_restore_leads_through_tails_in_a_row_and_stops_at_a_damaged_one() {
     assert_eq!(sound["timelines"][0]["unfinished_segment"], last.as_str());
     assert_eq!(sound["timelines"][0]["windows"][0]["end_lsn"], report["stop_lsn"]);
 
-    flip(pieces(&repo, &last).last().unwrap(), before_last_commit + 30);
+    // An empty entry of 36 bytes may come first.
+    flip(pieces(&repo, &last).last().unwrap(), before_last_commit + 60);
     assert_eq!(status()["damage"][0]["segment"], last.as_str());
     repo.pgreel.run(["restore", &repo.fresh_directory()]).code(1).stderr_has("a hole in its streamed tail");
     assert_eq!(marks(&repo.recover(&newest(), &["--stop-at-gap", "--replay", "postgres"])), "1,2,3");

@@ -23,9 +23,15 @@ fn following_lists_nothing_in_the_copy_and_outlasts_an_outage() {
     wait_until("the copy is up to date", || status(pgreel)["copies"][0]["lag_seconds"] == 0);
 
     let (before, segments) = (proxy.history().len(), miniature.needs[0].end..miniature.needs[2].end);
+    let indexed_before = objects(&two.repo.path("repo"), "index").len();
     for index in segments.clone() {
         pgreel.run(miniature.push(index..index + 1)).success();
-        let is_copied = || proxy.history().iter().any(|(it, _)| it.target.ends_with(miniature.name(index)));
+        let is_copied = || {
+            proxy
+                .history()
+                .iter()
+                .any(|(it, _)| it.method == "PUT" && it.target.ends_with(miniature.name(index)))
+        };
         wait_until("the segment is copied", is_copied);
     }
     let requests = proxy.history().split_off(before);
@@ -33,7 +39,9 @@ fn following_lists_nothing_in_the_copy_and_outlasts_an_outage() {
     let is_for_wal =
         |target: &str| !target.ends_with("/syncs/last") && !target.ends_with("/pgreel-repository");
     let count = requests.iter().filter(|(request, _)| is_for_wal(&request.target)).count();
-    assert!(count <= 2 * segments.len() && !requests.iter().any(|(it, _)| it.is_list()), "{requests:#?}");
+    // Each segment costs a look at the horizon and a write, and a write for its block index if it has one.
+    let allowed = 2 * segments.len() + objects(&two.repo.path("repo"), "index").len() - indexed_before;
+    assert!(count <= allowed && !requests.iter().any(|(it, _)| it.is_list()), "{requests:#?}");
 
     proxy.inject(|_| Some(Fault::Status(503)));
     let id = two.add(3);
