@@ -5,6 +5,7 @@
 //! [`pgreel_snapshot::AsOf`]. The `server` is a standby with no source of WAL, so it never writes a page, and `logins`
 //! finds the way into it.
 
+mod idle;
 mod logins;
 mod provider;
 mod server;
@@ -14,7 +15,6 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pgreel_base::{Progress, refused};
@@ -150,22 +150,5 @@ impl Past {
         let mut command = self.programs.users_command(program)?;
         command.envs(self.variables(database));
         Ok(command)
-    }
-
-    /// Returns when no client has been connected for so long.
-    pub fn wait_until_idle(&self, limit: Duration) -> Result<()> {
-        // Sessions that have come and gone between two looks show in the first number.
-        const USE: &str =
-            "select case when sum(numbackends) = 1 then sum(sessions) end from pg_catalog.pg_stat_database";
-        let mut session = self.connect(self.any_database())?;
-        let (mut last_use, mut sessions) = (Instant::now(), None);
-        while last_use.elapsed() < limit {
-            std::thread::sleep((limit / 4).min(Duration::from_secs(1)));
-            let now = session.query_value(USE, &[]).context("the server has stopped")?;
-            if now.is_none() || now != sessions {
-                (last_use, sessions) = (Instant::now(), now);
-            }
-        }
-        Ok(())
     }
 }

@@ -98,6 +98,10 @@ fn session_settings(major: Major) -> impl Iterator<Item = &'static str> {
 }
 
 impl Login {
+    pub(crate) fn is_running(&self) -> bool {
+        self.server.is_running()
+    }
+
     /// The variables of libpq that lead to a database.
     fn variables(&self, database: &str) -> [(&'static str, String); 5] {
         self.variables_with(database, &[])

@@ -1,5 +1,6 @@
 //! However `open` ends, nothing is left.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
@@ -40,6 +41,26 @@ fn a_signal_ends_the_command_too_and_an_unused_server_ends_by_itself() {
     let mut opened = shop.serve(&["--idle=2s"]);
     assert_eq!(opened.sql(&format!("select pg_sleep(3); {TOTAL}")).trim(), Shop::LAST_TOTAL);
     assert!(opened.wait().success() && opened.log().contains("no client"), "{}", opened.log());
+    assert_eq!((shop.temporary(), shop.objects("leases")), (vec![], vec![]));
+}
+
+#[test]
+fn serving_outlasts_the_loss_of_its_own_session_but_not_that_of_the_server() {
+    const OTHERS: &str = "from pg_stat_activity where backend_type = 'client backend' and pid <> pg_backend_pid() \
+                          and query like '%numbackends%'";
+    let shop = Shop::new();
+    let mut opened = shop.serve(&[]);
+    for _ in 0..2 {
+        wait_until("its session is there to be ended", || {
+            opened.sql(&format!("select pg_terminate_backend(pid, 60000) {OTHERS}")) == "t"
+        });
+    }
+    assert_eq!(opened.sql(TOTAL), Shop::LAST_TOTAL);
+
+    let server = fs::read_to_string(opened.socket_directory().join("pid")).unwrap();
+    process::signal(server.trim().parse().unwrap(), Signal::SIGQUIT);
+    assert_eq!(opened.wait().code(), Some(1));
+    assert!(opened.log().contains("the server has stopped"), "{}", opened.log());
     assert_eq!((shop.temporary(), shop.objects("leases")), (vec![], vec![]));
 }
 
