@@ -23,7 +23,7 @@ fn following_lists_nothing_in_the_copy_and_outlasts_an_outage() {
     wait_until("the copy is up to date", || status(pgreel)["copies"][0]["lag_seconds"] == 0);
 
     let (before, segments) = (proxy.history().len(), miniature.needs[0].end..miniature.needs[2].end);
-    let indexed_before = objects(&two.repo.path("repo"), "index").len();
+    let indexed_before = objects(two.repo.root(), "index").len();
     for index in segments.clone() {
         pgreel.run(miniature.push(index..index + 1)).success();
         let is_copied = || {
@@ -40,7 +40,7 @@ fn following_lists_nothing_in_the_copy_and_outlasts_an_outage() {
         |target: &str| !target.ends_with("/syncs/last") && !target.ends_with("/pgreel-repository");
     let count = requests.iter().filter(|(request, _)| is_for_wal(&request.target)).count();
     // Each segment costs a look at the horizon and a write, and a write for its block index if it has one.
-    let allowed = 2 * segments.len() + objects(&two.repo.path("repo"), "index").len() - indexed_before;
+    let allowed = 2 * segments.len() + objects(two.repo.root(), "index").len() - indexed_before;
     assert!(count <= allowed && !requests.iter().any(|(it, _)| it.is_list()), "{requests:#?}");
 
     proxy.inject(|_| Some(Fault::Status(503)));
