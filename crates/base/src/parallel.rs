@@ -41,7 +41,8 @@ pub fn ordered<T, U: Send, R>(
     })
 }
 
-/// The results of `work` in the items' order, or an error. After an error no more work is begun.
+/// The results of `work` in the items' order, or the error of the first item that fails. After an error no more work is
+/// begun.
 pub fn map<T, U: Send, E: Send>(
     items: impl IntoIterator<Item = T, IntoIter: Send>,
     threads: usize,
@@ -55,18 +56,15 @@ pub fn map<T, U: Send, E: Send>(
     let (items, failed) = (Mutex::new(items.enumerate()), AtomicBool::new(false));
     let worker = || {
         let next = std::iter::from_fn(|| lock(&items).next().filter(|_| !failed.load(Relaxed)));
-        let results = next.map(|(index, item)| Ok((index, work(item)?)));
-        results.collect::<Result<Vec<_>, E>>().inspect_err(|_| failed.store(true, Relaxed))
+        let attempt = |item| work(item).inspect_err(|_| failed.store(true, Relaxed));
+        next.map(|(index, item)| (index, attempt(item))).collect::<Vec<_>>()
     };
-    let mut results = thread::scope(|scope| {
+    let mut results: Vec<_> = thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(worker)).collect();
-        workers.into_iter().try_fold(Vec::new(), |mut all, worker| {
-            all.extend(worker.join().expect("a worker panicked")?);
-            Ok(all)
-        })
-    })?;
+        workers.into_iter().flat_map(|worker| worker.join().expect("a worker panicked")).collect()
+    });
     results.sort_unstable_by_key(|(index, _)| *index);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
+    results.into_iter().map(|(_, result)| result).collect()
 }
 
 #[cfg(test)]
@@ -94,5 +92,15 @@ mod tests {
     fn mapping_keeps_order_and_reports_an_error() {
         assert_eq!(map(0..100, 4, Ok::<u32, ()>), Ok((0..100).collect()));
         assert_eq!(map(0.., 4, |item: u32| if item == 9 { Err(item) } else { Ok(()) }), Err(9));
+    }
+
+    #[test]
+    fn of_several_errors_the_first_items_is_reported() {
+        // Each thread gets one item, and then any of them can get the first that fails.
+        let together = std::sync::Barrier::new(4);
+        let work = |item: u32| (together.wait(), if item < 4 { Ok(()) } else { Err(item) }).1;
+        for _ in 0..100 {
+            assert_eq!(map(0..8, 4, work), Err(4));
+        }
     }
 }
