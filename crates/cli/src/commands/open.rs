@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::process::{Child, Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -90,8 +90,12 @@ fn run_command(past: &Past, words: &[OsString], database: &str) -> Result<ExitCo
     let (program, arguments) =
         words.split_first().map_or(("psql".as_ref(), words), |(first, rest)| (first.as_os_str(), rest));
     let mut command = past.command(program, database)?;
-    let status = signals::run_in_foreground(|| {
-        match command.args(arguments).spawn() {
+    let status = signals::run_in_foreground(|| start(command.args(arguments), program))?;
+    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+fn start(command: &mut Command, program: &OsStr) -> Result<Child> {
+    match command.spawn() {
         // After `sudo`, a folder on the path that cannot be searched turns the first into the second.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
             Err(refused!("there is no program {program:?} that this user can run")
@@ -100,6 +104,4 @@ fn run_command(past: &Past, words: &[OsString], database: &str) -> Result<ExitCo
         }
         child => child.with_context(|| format!("cannot run {program:?}")),
     }
-    })?;
-    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
